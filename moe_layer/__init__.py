@@ -1,0 +1,47 @@
+"""A Mixture-of-Experts training layer: routing, fused grouped GEMMs and expert parallelism.
+
+Letters used throughout: T tokens on a rank, H hidden size, I expert width, E experts, K experts per token,
+R rows in expert order (one per live token-expert pair), EP ranks that share one set of experts.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from moe_layer.balance import routing_stats, update_balance, with_aux_loss
+from moe_layer.config import MoEConfig
+from moe_layer.layer import MoELayer
+from moe_layer.ops import fused_experts, grouped_gemm, permute, unpermute
+from moe_layer.routing import Routing
+
+if TYPE_CHECKING:
+    from moe_layer.loss import linear_cross_entropy
+    from moe_layer.parallel import clip_grad_norm_, parallelize
+
+__version__ = "0.1.0"
+__all__ = [
+    "MoEConfig",
+    "MoELayer",
+    "Routing",
+    "clip_grad_norm_",
+    "fused_experts",
+    "grouped_gemm",
+    "linear_cross_entropy",
+    "parallelize",
+    "permute",
+    "routing_stats",
+    "unpermute",
+    "update_balance",
+    "with_aux_loss",
+]
+
+# Loaded on first use, because they bring in FSDP2, transformers or DeepSpeed.
+_LAZY_NAMES = {"clip_grad_norm_": "parallel", "parallelize": "parallel", "linear_cross_entropy": "loss"}
+_LAZY_MODULES = ("deepspeed", "hf")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

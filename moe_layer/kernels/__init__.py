@@ -1,0 +1,1 @@
+"""Triton kernels. Only `spec` can be imported without Triton."""
