@@ -18,6 +18,7 @@ class Router(nn.Module):
 
     selection_bias: Tensor | None  # [E], fp32 whatever the model is cast to
     global_load: Tensor | None  # [E], int64: the last step's loads over all ranks, for global-batch balancing
+    selection_bias_key = "selection_bias"  # its name in the state dict; some of transformers' routers have another
 
     def __init__(
         self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -30,12 +31,14 @@ class Router(nn.Module):
         self.reset_parameters()
 
     def configure(self, config: MoEConfig) -> None:
-        """Sets up everything but the parameters."""
+        """Sets up everything but the parameters. A selection bias that is already there keeps its values."""
         self.config = config
         biased = config.selection_bias or config.bias_update_rate > 0
         global_batch = config.aux_loss_weight > 0 and config.aux_loss_scope == "global_batch"
         zeros = torch.zeros(config.num_experts, dtype=torch.float32, device=self.weight.device)
-        self.register_buffer("selection_bias", zeros if biased else None)
+        existing = self._buffers.get(self.selection_bias_key)
+        bias = zeros if existing is None else existing.float()
+        self.register_buffer(self.selection_bias_key, bias if biased else None)
         self.register_buffer("global_load", zeros.long() if global_batch else None)
         self.ledger = Ledger(needs_updates=config.bias_update_rate > 0 or global_batch)
 
@@ -128,5 +131,5 @@ class Router(nn.Module):
         exact = self.selection_bias
         super()._apply(fn, recurse)
         if exact is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
-            self.selection_bias = exact.to(self.selection_bias.device, torch.float32)
+            setattr(self, self.selection_bias_key, exact.to(self.selection_bias.device, torch.float32))
         return self

@@ -1,0 +1,138 @@
+"""Our layer in the body of transformers' block.
+
+A swap creates no module. It gives the block, its router and its experts new classes that put ours in front of the
+stock ones. Parameters, names, hooks and `isinstance` checks, on which transformers' recording of router logits and
+its initialisation rest, all stay as they were.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.checks import INDICES
+from moe_layer.config import MoEConfig
+from moe_layer.experts import Experts
+from moe_layer.hf.families import Family
+from moe_layer.layer import MoELayer
+from moe_layer.router import Router
+from moe_layer.routing import Routing
+
+
+class SwappedRouter(Router):
+    """Returns a tuple, as transformers' routers do: logits [T, E], weights and expert ids."""
+
+    logits_index: int  # some families put the logits elsewhere, in exchange for what is there
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Any:
+        logits = self.logits(x)
+        routing = self.route(logits, mask, expert_ids)
+        return self.reorder(logits.reshape(-1, logits.shape[-1]), routing.weights, routing.expert_ids)
+
+    def reorder(self, *outputs: Tensor) -> tuple[Tensor, ...]:
+        """Between our order and the family's; it is its own inverse."""
+        order = {0: self.logits_index, self.logits_index: 0}
+        return tuple(outputs[order.get(place, place)] for place in range(3))
+
+
+@dataclass
+class _Call:
+    """Passes through `MoELayer.forward` as its `routing`, and brings back the block's second result."""
+
+    given: Routing | Tensor | None
+    also_returned: Tensor | None = None
+
+
+class SwappedBlock(MoELayer):
+    """A `MoELayer` that keeps its family's child names and return type."""
+
+    family: Family
+    input_jitter: float
+    padding_mask: Tensor | None = None  # lent by the decoder layer for the length of its forward
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, routing: Routing | Tensor | None = None) -> Any:
+        if mask is None and self.padding_mask is not None:
+            mask = self.padding_mask.to(x.device).reshape(x.shape[:-1])
+        if self.training and self.input_jitter > 0:
+            x = x * torch.empty_like(x).uniform_(1 - self.input_jitter, 1 + self.input_jitter)
+
+        call = _Call(routing)
+        y = MoELayer.forward(self, x, mask, call)  # type: ignore[arg-type]
+        y = y.reshape(-1, y.shape[-1]) if self.family.flattens else y
+        return y if self.family.also_returns is None else (y, call.also_returned)
+
+    def _route(self, x: Tensor, mask: Tensor | None, call: _Call) -> Routing:  # type: ignore[override]
+        also_returns = self.family.also_returns
+        if isinstance(call.given, Routing):
+            routing = super()._route(x, mask, call.given)
+            logits = self.bare_router.logits(x).flatten(0, -2) if also_returns == "logits" else None
+        else:
+            given = None if call.given is None else self._per_token("routing", call.given, x, INDICES).long()
+            logits, weights, expert_ids = self.bare_router.reorder(*self.router(x, mask, given))
+            routing = Routing(expert_ids, weights)
+        call.also_returned = routing.weights.to(x.dtype) if also_returns == "weights" else logits
+        return routing
+
+    @property
+    def bare_router(self) -> SwappedRouter:
+        """The router itself, also when an adapter wraps it."""
+        router: Any = getattr(self, self.family.router)
+        return router if isinstance(router, Router) else router.get_base_layer()  # type: ignore[return-value]
+
+    def _shared_output(self, tokens: Tensor) -> Tensor | None:
+        family = self.family
+        if family.shared_expert is None:
+            return None
+        y = getattr(self, family.shared_expert)(tokens)
+        return (
+            y if family.shared_expert_gate is None else y * getattr(self, family.shared_expert_gate)(tokens).sigmoid()
+        )
+
+
+def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, input_jitter: float) -> None:
+    """Turns a stock block into a `SwappedBlock`, in place."""
+    router, experts = getattr(block, family.router), block.experts
+    mix_in(SwappedRouter, router, selection_bias=family.selection_bias)
+    router.selection_bias_key = family.selection_bias or Router.selection_bias_key
+    router.logits_index = logits_index
+    if not config.router_bias:
+        router.bias = None
+    router.configure(config)
+
+    mix_in(Experts, experts)
+    experts.config = config
+    if not config.expert_bias:
+        experts.gate_up_proj_bias = experts.down_proj_bias = None
+
+    mix_in(SwappedBlock, block, router=family.router, shared_expert=family.shared_expert)
+    block.config, block.family, block.input_jitter = config, family, input_jitter
+    if family.shared_expert is None:
+        block.shared_expert = None
+
+
+def mix_in(ours: type[nn.Module], module: nn.Module, **aliases: str | None) -> None:
+    """Puts `ours` in front of the module's class. Each alias is our name for one of the module's own attributes."""
+    renamed = tuple((alias, name) for alias, name in aliases.items() if name is not None and name != alias)
+    module.__class__ = _mixed_class(ours, type(module), renamed)
+
+
+@functools.cache
+def _mixed_class(ours: type[nn.Module], stock: type[nn.Module], aliases: tuple[tuple[str, str], ...]) -> type:
+    def alias_of(name: str) -> property:
+        return property(lambda self: getattr(self, name))
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not mixed:
+            return object.__reduce_ex__(self, protocol)
+        return _blank_instance, (ours, stock, aliases), self.__getstate__()  # pickle cannot find `mixed` by name
+
+    # The name stays, because wrapping policies and device maps find layers by it.
+    namespace = {alias: alias_of(name) for alias, name in aliases}
+    mixed = type(stock.__name__, (ours, stock), {**namespace, "__reduce_ex__": reduce, "__module__": __name__})
+    return mixed
+
+
+def _blank_instance(*recipe: Any) -> nn.Module:
+    return object.__new__(_mixed_class(*recipe))
