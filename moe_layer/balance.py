@@ -99,7 +99,8 @@ def routing_stats(model: nn.Module) -> dict[str, RoutingStats]:
 
 def _routers(model: nn.Module) -> dict[str, Router]:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
-    routers = {name: layer.router for name, layer in moe_layers(model)}
+    # Not `layer.router`, which an adapter library may have wrapped.
+    routers = {name: next(m for m in layer.modules() if isinstance(m, Router)) for name, layer in moe_layers(model)}
     require(bool(routers), "model", "a module that holds a MoELayer", type(model).__name__)
     return routers
 

@@ -11,6 +11,10 @@ from moe_layer.routing import Routing
 class Transfer(Protocol):
     """One batch on its way. It holds all the state of the call."""
 
+    @property
+    def dropped(self) -> Tensor | None:
+        """How many of the batch's pairs found no room at their destination; None if all did."""
+
     def receive(self) -> tuple[Tensor, Routing]:
         """The rows for this rank's experts, and their routing in local expert numbers."""
 
@@ -27,6 +31,7 @@ class Dispatcher(Protocol):
 class _Stay:
     x: Tensor
     routing: Routing
+    dropped: None = None
 
     def receive(self) -> tuple[Tensor, Routing]:
         return self.x, self.routing

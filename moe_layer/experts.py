@@ -10,8 +10,22 @@ from moe_layer.reference import activate
 from moe_layer.routing import Routing
 
 
+class Placement:
+    """Where the routed experts' parameters live: by default, whole and on this rank."""
+
+    def operand(self, parameter: Tensor) -> Tensor:
+        """This rank's experts, as the kernels take them."""
+        return parameter
+
+    def local_part(self, parameter: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+        """What this rank stores of a parameter, and where that lies in the tensor of all E experts."""
+        return parameter, tuple(slice(0, size) for size in parameter.shape)
+
+
 class Experts(nn.Module):
     """The routed experts, named and laid out as transformers stores them."""
+
+    placement: Placement = Placement()
 
     def __init__(
         self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -34,32 +48,34 @@ class Experts(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws one seed, and gives each expert a stream of its own, so that any rank can draw any expert."""
-        seed = int(torch.randint(2**62, (), device="cpu"))
         if self.gate_up_proj.is_meta:
             return
-        generator = torch.Generator(self.gate_up_proj.device)
-        for expert in range(self.config.num_experts):
-            generator.manual_seed(seed + expert)
-            for matrix in (self.gate_up_proj, self.down_proj):
-                matrix[expert].normal_(std=self.config.init_std, generator=generator)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        for number, matrix in enumerate((self.gate_up_proj, self.down_proj)):
+            stored, (experts, *within) = self.placement.local_part(matrix)
+            generator = torch.Generator(stored.device)
+            drawn = stored.new_empty(matrix.shape[1:])
+            for expert, target in enumerate(stored, experts.start):
+                generator.manual_seed(seed + 2 * expert + number)
+                target.copy_(drawn.normal_(std=self.config.init_std, generator=generator)[tuple(within)])
         for bias in (self.gate_up_proj_bias, self.down_proj_bias):
             if bias is not None:
                 bias.zero_()
 
     def forward(self, rows: Tensor, routing: Routing) -> Tensor:
-        config = self.config
+        config, operand = self.config, self.placement.operand
         return fused_experts(
             rows,
-            self.gate_up_proj,
-            self.down_proj,
+            operand(self.gate_up_proj),
+            operand(self.down_proj),
             routing.expert_ids,
             routing.weights,
             pre_mul=config.pre_mul,
             backend=config.backend,
             activation=config.activation,
             activation_limit=config.activation_limit,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
+            gate_up_bias=None if self.gate_up_proj_bias is None else operand(self.gate_up_proj_bias),
+            down_bias=None if self.down_proj_bias is None else operand(self.down_proj_bias),
             transposed=config.transposed,
             interleaved=config.interleaved,
             max_pairs=routing.max_pairs,
@@ -82,6 +98,12 @@ class SharedExpert(nn.Module):
         self.gate_up_proj = linear(H, 2 * I if self.activation.gated else I)
         self.down_proj = linear(I, H)
         self.output_gate = linear(H, 1) if config.shared_expert_gate else None
+        self.init_std = config.init_std
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=self.init_std)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.down_proj(activate(self.gate_up_proj(x), self.activation))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from moe_layer.autograd_state import in_backward, in_function_forward
 from moe_layer.checks import FLOATS, INDICES, require, require_one_of, require_tensor
 from moe_layer.config import MoEConfig
 from moe_layer.dispatcher import Dispatcher, LocalDispatcher
@@ -45,7 +46,10 @@ class MoELayer(nn.Module):
         transfer = self.dispatcher.dispatch(tokens, self._route(x, mask, routing))
         shared = self._shared_output(tokens)
         y = transfer.combine(self.experts(*transfer.receive()))
-        return (y if shared is None else y + shared).view(x.shape)
+        if transfer.dropped is not None and self.training:
+            self._count_drops(transfer.dropped)
+        # Not an autograd view: `y += ...` on one would remove the hook from which FSDP2 starts its backward.
+        return torch.ops.aten._unsafe_view(y if shared is None else y + shared, x.shape)
 
     def _route(self, x: Tensor, mask: Tensor | None, routing: Routing | Tensor | None) -> Routing:
         if routing is None:
@@ -58,6 +62,11 @@ class MoELayer(nn.Module):
 
     def _shared_output(self, tokens: Tensor) -> Tensor | None:
         return None if self.shared_expert is None else self.shared_expert(tokens)
+
+    def _count_drops(self, pairs: Tensor) -> None:
+        totals = self.router.ledger.current
+        if totals is not None and (torch.is_grad_enabled() or in_function_forward()) and not in_backward():
+            totals.counts[-1] += pairs
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         require(isinstance(x, Tensor), "x", "a tensor", type(x))

@@ -1,0 +1,17 @@
+"""Expert parallelism: dispatch by all-to-all, sharding with FSDP2, and the gradient norm."""
+
+from moe_layer.parallel.clip import clip_grad_norm_
+from moe_layer.parallel.fsdp import parallelize
+from moe_layer.parallel.materialize import materialize
+from moe_layer.parallel.placement import global_state_dict, local_part
+from moe_layer.parallel.traffic import DispatchStats, dispatch_stats
+
+__all__ = [
+    "DispatchStats",
+    "clip_grad_norm_",
+    "dispatch_stats",
+    "global_state_dict",
+    "local_part",
+    "materialize",
+    "parallelize",
+]

@@ -1,0 +1,61 @@
+"""The gradient norm of a model whose parameters lie on several meshes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from moe_layer.checks import require
+from moe_layer.precision import accumulation_dtype
+
+
+@torch.no_grad()
+def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
+    """Scales the gradients so that their 2-norm over all ranks is at most `max_norm`, and returns the norm before.
+
+    Call it on every rank. All get the same plain tensor, and none waits for the device. A norm that is not finite
+    leaves the gradients as they are: skip the step then. `max_norm=math.inf` only measures.
+    """
+    is_number = isinstance(max_norm, int | float) and not isinstance(max_norm, bool)
+    require(is_number and max_norm > 0, "max_norm", "a positive number", max_norm)
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    require(bool(parameters), "parameters", "at least one tensor (is it a generator that was used up?)", parameters)
+    if not all(getattr(parameter, "allreduce", True) for parameter in parameters):
+        raise ValueError(
+            "parameters belong to a DeepSpeed engine, which clips for itself: set gradient_clipping in its config"
+        )
+
+    grads: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+    for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
+        local = grad.to_local() if isinstance(grad, DTensor) else grad
+        if local.numel() > 0:
+            grads[_shard_count(grad), local.dtype].append(local)
+
+    ranks = dist.get_world_size() if any(isinstance(parameter, DTensor) for parameter in parameters) else 1
+    square = torch.zeros((), dtype=torch.float64, device=parameters[0].device)
+    for (shards, dtype), group in grads.items():
+        norms = torch.stack(torch._foreach_norm(group, 2, accumulation_dtype(dtype)))
+        square += norms.double().square().sum() * (shards / ranks)  # ranks / shards hold the same numbers
+    if ranks > 1:
+        dist.all_reduce(square)
+    norm = square.sqrt().to(accumulation_dtype(parameters[0].dtype))
+
+    if max_norm < math.inf:
+        factor = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1), 1)
+        for group in grads.values():
+            torch._foreach_mul_(group, factor)
+    return norm
+
+
+def _shard_count(grad: Tensor) -> int:
+    """Into how many different parts a gradient is split. A plain tensor is taken to be the same on all ranks."""
+    if not isinstance(grad, DTensor):
+        return 1
+    if any(placement.is_partial() for placement in grad.placements):
+        raise ValueError(f"gradients must be reduced before they are clipped, got placements {grad.placements}")
+    sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())

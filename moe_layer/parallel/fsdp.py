@@ -1,0 +1,127 @@
+"""`parallelize`: experts over a (dp, ep) mesh, and everything else over all ranks, with FSDP2."""
+
+import functools
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_map_only
+
+from moe_layer.checks import FLOATS, require, require_one_of
+from moe_layer.experts import Experts
+from moe_layer.parallel.blocks import checkpoint_blocks, find_blocks
+from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh
+from moe_layer.parallel.materialize import materialize
+from moe_layer.parallel.placement import DTensorPlacement, checked_layers, connect, own_experts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    *,
+    ep_size: int = 1,
+    compute_dtype: torch.dtype | None = None,
+    activation_checkpointing: bool = False,
+    max_rows: int | None = None,
+    device: torch.device | str | None = None,
+    init_weights: bool = True,
+) -> Model:
+    """Shards `model` in place and returns it. Call it on every rank, before building the optimizer.
+
+    Every parameter becomes a DTensor with its old name and shape. Every gradient is the mean over ranks of each rank's
+    loss, as with DDP. The default process group is started if need be, and the new groups get its timeout.
+
+    Args:
+        ep_size: how many ranks share one set of experts. It divides `num_experts` and the number of ranks.
+        compute_dtype: forward and backward use copies of the weights in this dtype. The master weights and the
+            reduction of gradients keep the model's own.
+        activation_checkpointing: backward recomputes each block.
+        max_rows: the most rows that a rank accepts in one call of a layer. Beyond it, the rows with the least routing
+            weight are dropped and counted. None: dropless.
+        device: by default the model's GPU, or else the current GPU unless the process group is gloo.
+        init_weights: False leaves the parameters of a model built on the meta device for a loader to fill.
+    """
+    layers = checked_layers(model, ep_size, max_rows)
+    require_one_of("compute_dtype", compute_dtype, (None, *FLOATS))
+    for name, flag in (("activation_checkpointing", activation_checkpointing), ("init_weights", init_weights)):
+        require(isinstance(flag, bool), name, "True or False", flag)
+    for name, parameter in model.named_parameters():
+        require(parameter.ndim > 0, name, "at least one-dimensional for FSDP2", parameter.shape)
+
+    device = join_ranks(model, device)
+    world, mesh = world_mesh(device), expert_mesh(device, ep_size)
+    blocks = find_blocks(model)
+    if activation_checkpointing:
+        checkpoint_blocks(model)
+    connect(layers, mesh, max_rows)
+
+    unmanaged: set[nn.Parameter] = set()
+    for experts in dict.fromkeys(layer.experts for layer in layers):
+        _shard_experts(experts, mesh, device, compute_dtype)
+        if mesh["dp"].size() == 1:
+            unmanaged.update(experts.parameters())
+    has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
+    for unit in [*blocks, model] if has_forward else blocks:
+        _fully_shard(unit, world, compute_dtype, unmanaged)
+        if compute_dtype is not None:
+            unit.register_forward_pre_hook(functools.partial(_cast_inputs, compute_dtype), with_kwargs=True)
+    if has_forward and ep_size > 1:
+        _prefetch_ahead(blocks)
+    materialize(model, device, init_weights=init_weights)
+    return model
+
+
+def _shard_experts(experts: Experts, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
+    """An expert's gradient sums the losses of EP ranks, so it is divided by all ranks, not by the dp that hold it."""
+    dp_size, ep_size = mesh.shape
+    experts.placement = DTensorPlacement()
+    if ep_size == 1 and dp_size > 1:
+        return  # ordinary parameters of their block
+    for module in experts.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            split = DTensor.from_local(own_experts(parameter, mesh, device), mesh["ep"], [Shard(0)], run_check=False)
+            module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
+    if dp_size == 1:
+        # With nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times.
+        experts.placement = DTensorPlacement(dtype, 1 / ep_size)
+        return
+    unit = _fully_shard(experts, mesh["dp"], dtype, set(), reshard_after_forward=True)
+    unit.set_gradient_divide_factor(mesh.size())
+    unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+
+
+def _fully_shard(
+    module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, ignored: set[nn.Parameter], **options: Any
+) -> FSDPModule:
+    master = next((parameter.dtype for parameter in module.parameters() if parameter.requires_grad), None)
+    # FSDP2's own cast of the inputs would round routing weights.
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=master if dtype else None, cast_forward_inputs=False)
+    stacked = {
+        parameter for child in module.modules() if isinstance(child, Experts) for parameter in child.parameters()
+    }
+
+    def even_split(parameter: nn.Parameter) -> Shard | None:
+        """With fewer experts than ranks, a split by expert would leave ranks empty and pad what they gather."""
+        if parameter not in stacked:
+            return None
+        shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
+        return Shard(next((dim for dim, size in enumerate(shape) if size % mesh.size() == 0), 0))
+
+    fully_shard(module, mesh=mesh, mp_policy=policy, shard_placement_fn=even_split, ignored_params=ignored, **options)
+    return cast(FSDPModule, module)
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A `Routing` is opaque to the tree, so its weights keep their precision."""
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+
+
+def _prefetch_ahead(blocks: list[nn.Module]) -> None:
+    """FSDP2 hides its all-gathers by letting the host run ahead, and dispatch makes the host wait in every layer."""
+    for index, block in enumerate(blocks):
+        inner = [module for module in block.modules() if module is not block and isinstance(module, FSDPModule)]
+        cast(FSDPModule, block).set_modules_to_forward_prefetch(cast(Any, inner + blocks[index + 1 : index + 2]))

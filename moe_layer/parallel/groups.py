@@ -1,0 +1,67 @@
+"""Process groups and device meshes. The only file that reads torch.distributed's private API."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def world_size() -> int:
+    """The number of ranks, known before the default group exists."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join_ranks(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    """Makes sure that the default group exists, and returns this rank's device, now the current one."""
+    device = _default_device(model) if device is None else torch.device(device)
+    if device.type == "cuda":
+        if device.index is None:
+            index = torch.cuda.current_device() if dist.is_initialized() else int(os.environ.get("LOCAL_RANK", 0))
+            device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if "RANK" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return device
+
+
+def _default_device(model: nn.Module) -> torch.device:
+    for parameter in model.parameters():
+        if parameter.is_cuda:
+            return parameter.device
+    on_gpus = torch.cuda.is_available() and (not dist.is_initialized() or dist.get_backend() != "gloo")
+    return torch.device("cuda" if on_gpus else "cpu")
+
+
+def world_mesh(device: torch.device) -> DeviceMesh:
+    # Not init_device_mesh, which puts NCCL in gloo's place wherever it finds a GPU.
+    return DeviceMesh.from_group(_world(), device.type, mesh_dim_names=("world",))
+
+
+def expert_mesh(device: torch.device, ep_size: int, groups: list[dist.ProcessGroup] | None = None) -> DeviceMesh:
+    """The (dp, ep) mesh. Neighbouring ranks share one set of experts, so that tokens stay inside a node."""
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(-1, ep_size)
+    if groups is None:
+        timeout = timeout_of(_world(), device)
+        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("dp", "ep"))
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    return group._get_backend(device).options._timeout  # type: ignore[attr-defined]
+
+
+def share_default_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
+    """A new group gets torch's default timeout, however short the default group's is."""
+    group.set_timeout(timeout_of(_world(), device))
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD

@@ -1,0 +1,141 @@
+"""Which part of each tensor a rank holds, and the split of the experts that both engines start from."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_layer.checks import require, require_int
+from moe_layer.experts import Experts, Placement
+from moe_layer.layer import MoELayer, moe_layers
+from moe_layer.parallel.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.groups import world_size
+from moe_layer.parallel.traffic import TrafficMeter
+from moe_layer.parallel.wire import GroupWire
+
+
+def local_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+    """This rank's part of a tensor, sharing its memory, and where that lies in the whole."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), tuple(slice(0, size) for size in tensor.shape)
+    with torch.no_grad():
+        local = tensor.to_local().detach()
+    (chunk,) = tensor.__create_chunk_list__()  # what torch.distributed.checkpoint asks
+    return local, tuple(slice(start, start + size) for start, size in zip(chunk.offsets, local.shape, strict=True))
+
+
+def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """`model.state_dict()` with the names and shapes of the unsharded model, under either engine.
+
+    Whatever is split over ranks is a DTensor, so experts are known by their global numbers. The values share the
+    model's memory. Under DeepSpeed, pass the model, not the engine.
+    """
+    state = model.state_dict()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Experts) and isinstance(module.placement, SlicePlacement):
+            for name, _ in module.named_parameters(prefix):
+                state[name] = module.placement.as_global(state[name])
+    return state
+
+
+class SlicePlacement(Placement):
+    """Each parameter is a plain tensor of this rank's experts. The engine keeps its copies on other ranks equal."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def as_global(self, parameter: Tensor) -> DTensor:
+        return DTensor.from_local(parameter.detach(), self.mesh, [Replicate(), Shard(0)], run_check=False)
+
+    def local_part(self, parameter: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+        return local_part(self.as_global(parameter))
+
+
+class DTensorPlacement(Placement):
+    """Each parameter is a DTensor of all E experts. The operand is cast to `dtype`, and its gradient scaled."""
+
+    def __init__(self, dtype: torch.dtype | None = None, grad_scale: float = 1.0) -> None:
+        self.dtype, self.grad_scale = dtype, grad_scale
+
+    def operand(self, parameter: Tensor) -> Tensor:
+        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        dtype = self.dtype or local.dtype
+        return local.to(dtype) if self.grad_scale == 1 else _CastAndScaleGrad.apply(local, dtype, self.grad_scale)
+
+    def local_part(self, parameter: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+        return local_part(parameter)
+
+
+class _CastAndScaleGrad(torch.autograd.Function):
+    """Backward scales in the same pass that casts the gradient to the master weights' dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+        ctx.dtype, ctx.scale = weight.dtype, scale
+        return weight.view_as(weight) if dtype == weight.dtype else weight.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # A one-element tensor, unlike a number, makes the product run in its own dtype.
+        return grad * grad.new_full((1,), ctx.scale, dtype=ctx.dtype), None, None
+
+
+def checked_layers(model: nn.Module, ep_size: int, max_rows: int | None) -> list[MoELayer]:
+    """Checks a layout before anything is changed or sent, so that all ranks raise at once."""
+    require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
+    require_int("ep_size", ep_size, 1)
+    require(world_size() % ep_size == 0, "ep_size", f"a divisor of the number of ranks ({world_size()})", ep_size)
+    if max_rows is not None:
+        require_int("max_rows", max_rows, 1)
+        require(ep_size > 1, "max_rows", "None at ep_size=1, where no row travels (see capacity_factor)", max_rows)
+    layers = dict(moe_layers(model))
+    expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
+    require(bool(layers), "model", expected, type(model).__name__)
+    if any(isinstance(module, FSDPModule | DistributedDataParallel) for module in model.modules()) or _is_split(model):
+        raise ValueError("model is already sharded or wrapped for data parallelism: pass the plain model, once")
+    for name, layer in layers.items():
+        E, where = layer.config.num_experts, f" in {name}" if name else ""
+        require(E % ep_size == 0, "ep_size", f"a divisor of num_experts ({E}{where})", ep_size)
+        require(isinstance(layer.experts, Experts), f"the experts{where}", "free of adapters", type(layer.experts))
+        for key, parameter in layer.experts.named_parameters(f"{name}.experts".lstrip(".")):
+            require(parameter.shape[:1] == (E,), key, f"stacked over the {E} experts", list(parameter.shape))
+    return list(layers.values())
+
+
+def own_experts(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
+    """A copy of this rank's run of experts, so that the rest can be freed. A meta tensor stays one."""
+    mine = parameter.detach().chunk(mesh["ep"].size())[mesh.get_local_rank("ep")]
+    return mine.to("meta" if mine.is_meta else device, copy=mesh["ep"].size() > 1).contiguous()
+
+
+def connect(layers: list[MoELayer], mesh: DeviceMesh, max_rows: int | None) -> None:
+    """Makes the layers send their tokens to the ranks that hold their experts."""
+    _refuse_plain_ddp()
+    if mesh["ep"].size() > 1:
+        wire, meter = GroupWire(mesh.get_group("ep")), TrafficMeter()
+        for number, layer in enumerate(layers):
+            layer.dispatcher = AllToAllDispatcher(layer.config, wire, meter, layer=number, max_rows=max_rows)
+
+
+def _is_split(model: nn.Module) -> bool:
+    return any(isinstance(module, Experts) and type(module.placement) is not Placement for module in model.modules())
+
+
+@functools.cache
+def _refuse_plain_ddp() -> None:
+    """DDP's constructor registers its module before it overwrites every rank's parameters with rank 0's."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None and _is_split(child):
+            raise ValueError(
+                "DistributedDataParallel cannot wrap a model whose experts are sharded: it would overwrite them with "
+                "rank 0's. The sharded model already averages its gradients over all ranks, so use it as it is"
+            )
+
+    register_module_module_registration_hook(check)
