@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
 from importlib import metadata
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -72,6 +72,29 @@ def clock(step: Step, device: torch.device, *, steps: int = STEPS) -> float:
     finally:
         if collecting:
             gc.enable()
+
+
+def clock_backward(
+    forward: Callable[[], Tensor], backward: Callable[[Tensor], object], device: torch.device, *, steps: int = STEPS
+) -> float:
+    """One round of whole steps, of which only the backward counts."""
+    marks = []
+
+    def mark() -> Any:
+        if device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(device))
+        return event
+
+    def step() -> None:
+        output, start = forward(), mark()
+        backward(output)
+        marks.append((start, mark()))
+
+    clock(step, device, steps=steps)
+    spans = [start.elapsed_time(end) if device.type == "cuda" else (end - start) * 1e3 for start, end in marks[1:]]
+    return statistics.fmean(spans)
 
 
 def interleaved(
