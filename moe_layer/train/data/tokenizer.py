@@ -1,0 +1,60 @@
+"""Loads a tokenizer, or builds the byte tokenizer, which needs no download."""
+
+from pathlib import Path
+from typing import Any
+
+from moe_layer.train.data.config import DataConfig, DataError, one_line
+
+BYTES = "bytes"
+_SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}{{ message.content }}<|im_end|>{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+
+def load_tokenizer(config: DataConfig, *, default: str | None = None) -> Any:
+    """The transformers tokenizer that `data.tokenizer` names, or else `default`, or else the byte tokenizer."""
+    name = config.tokenizer or default or BYTES
+    tokenizer = byte_tokenizer() if name == BYTES else _pretrained(name)
+    if config.chat_template is not None:
+        try:
+            tokenizer.chat_template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise DataError(f"data.chat_template must be a Jinja file in UTF-8: {one_line(error)}") from None
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """Ids 0 to 255 are the bytes of UTF-8. It is saved and loaded as any other tokenizer is, with no code of ours."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    # ByteLevel spells a printable byte as itself, and the others as the characters from 256 on, in order.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(_SPECIAL_TOKENS))
+    end = _SPECIAL_TOKENS[0]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=end, pad_token=end, chat_template=_CHATML, name_or_path=BYTES
+    )
+
+
+def _pretrained(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = f"set data.tokenizer to a hub name, a folder or {BYTES}"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    except Exception as error:  # the hub, the network and each backend have their own kinds
+        raise DataError(f"cannot load a tokenizer from {name!r} ({advice}): {one_line(error)}") from error
+    # For a folder with a model's config and no tokenizer files, transformers makes one with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise DataError(f"{name!r} holds no tokenizer; {advice}")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise DataError(f"the tokenizer of {name!r} has no tokenizer.json; {advice}")
+    return tokenizer

@@ -1,0 +1,127 @@
+"""What a person sees: live bars in a terminal, and plain lines in a log. No text is ever read as markup."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+_SECONDS_BETWEEN_LINES = 10.0
+_LINES_A_RUN = 20  # at least
+_FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+    ("loss", "loss", "{:.4f}".format),
+    ("grad_norm", "grad norm", "{:.3g}".format),
+    ("lr", "lr", "{:.2e}".format),
+    ("tokens_per_s", "tokens/s", "{:,.0f}".format),
+    ("mfu", "MFU", "{:.1%}".format),
+    ("peak_memory_gib", "memory", "{:.1f} GiB".format),
+    ("routing/imbalance", "imbalance", "{:.2f}".format),
+)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Gives a function of the amount done and a remark."""
+    console = Console(stderr=True)
+    if console.is_interactive:
+        columns = (
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[remark]}", markup=False),
+            TimeRemainingColumn(),
+        )
+        with Progress(*columns, console=console, transient=True) as progress:
+            task = progress.add_task(title, total=total, remark="")
+            yield lambda done, remark: progress.update(task, completed=done, remark=remark)
+        return
+    note(title)
+    printed = time.monotonic()
+
+    def show(done: int, remark: str) -> None:
+        nonlocal printed
+        if time.monotonic() - printed >= _SECONDS_BETWEEN_LINES:
+            note(f"{title}: {done / max(total, 1):.0%}, {remark}")
+            printed = time.monotonic()
+
+    yield show
+
+
+class Display:
+    """The run's progress. A line for every twentieth of the run stays on the screen, or in the log."""
+
+    def __init__(self, steps: int, start_step: int) -> None:
+        self._steps, self._start_step = steps, start_step
+        self._started = self._printed = time.monotonic()
+        self._first_step_ended: float | None = None
+        self._console = Console(highlight=False)
+        self._live = None
+        if self._console.is_interactive:
+            self._live = Live(self._bar({"step": start_step}), console=self._console, refresh_per_second=4)
+            self._live.start(refresh=True)
+
+    def step(self, record: dict[str, Any]) -> None:
+        step, now = record["step"], time.monotonic()
+        if self._live:
+            self._live.update(Group(self._bar(record), _figures(record)))
+        overdue = not self._live and now - self._printed >= _SECONDS_BETWEEN_LINES
+        milestone = step in (self._start_step + 1, self._steps) or step % max(1, self._steps // _LINES_A_RUN) == 0
+        if overdue or milestone or record.get("skipped"):
+            self._print(Text.assemble(self._counter(step), "  ", _figures(record)))
+            self._printed = now
+        self._first_step_ended = self._first_step_ended or now
+
+    def evaluation(self, step: int, loss: float) -> None:
+        self._print(Text.assemble(self._counter(step), "  ", (f"held-out loss {loss:.4f}", "bold green")))
+
+    def message(self, text: str) -> None:
+        self._print(Text(text))
+
+    def close(self) -> None:
+        if self._live:
+            self._live.transient = True
+            self._live.stop()
+
+    def _print(self, text: Text) -> None:
+        if self._live:
+            self._console.print(text)
+        else:
+            print(text.plain, flush=True)
+
+    def _counter(self, step: int) -> Text:
+        return Text(f"step {step:>{len(str(self._steps))}}/{self._steps}", "cyan")
+
+    def _bar(self, record: dict[str, Any]) -> RenderableType:
+        step, now = record["step"], time.monotonic()
+        clock = f"{timedelta(seconds=round(now - self._started))}"
+        # The first step is left out of the pace: it compiles.
+        if self._first_step_ended and (paced := step - self._start_step - 1) > 0:
+            left = (now - self._first_step_ended) / paced * (self._steps - step)
+            clock += f", {timedelta(seconds=round(left))} left"
+        row = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 2), expand=True)
+        row.add_row(self._counter(step), ProgressBar(self._steps, step), Text(clock, "dim"))
+        return row
+
+
+def _figures(record: dict[str, Any]) -> Text:
+    parts = [
+        Text.assemble((f"{label} ", "dim"), (spell(record[key]), "" if math.isfinite(record[key]) else "bold red"))
+        for key, label, spell in _FIGURES
+        if key in record
+    ]
+    if record.get("skipped"):
+        parts.append(Text("skipped", "bold red"))
+    return Text("  ").join(parts)

@@ -1,0 +1,153 @@
+"""The training loop's one door to timing, metrics, wandb and the terminal."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layer.train.monitor.clock import StepClock
+from moe_layer.train.monitor.config import WandbConfig
+from moe_layer.train.monitor.display import Display
+from moe_layer.train.monitor.flops import flops_per_token, peak_tflops
+from moe_layer.train.monitor.metrics_file import MetricsFile
+from moe_layer.train.monitor.step import Job, StepInFlight
+from moe_layer.train.monitor.wandb_log import WandbLog
+
+_STEPS_BETWEEN_HEAT_MAPS = 50
+
+
+class _NoTraffic:
+    bytes = 0
+
+    def milliseconds(self) -> float:
+        return 0.0
+
+
+class Monitor:
+    """Make one on every rank, and use it in a `with`. Rank 0 alone writes and prints.
+
+    Only `flush`, `evaluation` and `close` wait. A step's figures are otherwise picked up during a later step, once
+    the device and the other ranks have delivered them.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | Path,
+        model: nn.Module,
+        *,
+        device: torch.device,
+        steps: int,
+        start_step: int = 0,
+        wandb: WandbConfig | None = None,
+        config: dict[str, Any] | None = None,
+        dtype: torch.dtype = torch.float32,
+        timeout: timedelta | None = None,
+    ) -> None:
+        wandb = wandb or WandbConfig()
+        wandb.check()
+        rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        group = dist.new_group(backend="gloo", timeout=timeout) if world_size > 1 else None
+        peak = peak_tflops(torch.cuda.get_device_name(device), dtype) if device.type == "cuda" else None
+        self._job = Job(device, rank, world_size, group, flops_per_token(model), peak)
+        self._model, self._steps = model, steps
+        self._clock = StepClock(device)
+        self._in_flight: deque[StepInFlight] = deque()
+        self._logs: list[MetricsFile | WandbLog] = []
+        self._display: Display | None = None
+        with ExitStack() as stack:
+            if rank == 0:
+                self._logs.append(metrics := MetricsFile(Path(run_dir), start_step))
+                stack.callback(metrics.close)
+                if wandb.enabled:
+                    self._logs.append(log := WandbLog(wandb, Path(run_dir), config or {}, start_step > 0, print))
+                    stack.push(lambda kind, *_: log.close(failed=kind is not None))
+                self._display = Display(steps, start_step)
+                stack.callback(self._display.close)
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+            return
+        with suppress(RuntimeError):  # the device or a rank may be gone, and the first error is the one to report
+            self._advance(wait=False)
+        self._cleanup.__exit__(kind, error, traceback)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Times "data", "forward", "backward" or "optimizer". A phase may come several times in a step."""
+        if self._job.device.type == "cpu":
+            self._advance(wait=False)
+        with self._clock.span(name):
+            yield
+        if name == "backward":  # the device's queue is at its longest, and hides the writing
+            self._advance(wait=False)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps an evaluation or a save out of the step time and the dispatch figures."""
+        with self._clock.span("pause"):
+            yield
+
+    def end_step(
+        self,
+        step: int,
+        *,
+        loss: Tensor | float,
+        grad_norm: Tensor | float,
+        lr: float,
+        tokens: int,
+        skipped: Tensor | bool = False,
+        epoch: float | None = None,
+    ) -> None:
+        """Call it after `update_balance`. `loss` and `tokens` are those of the global batch."""
+        self._advance(wait=False)
+        values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens, "skipped": skipped}
+        if epoch is not None:
+            values["epoch"] = epoch
+        with_loads = step in (1, self._steps) or step % _STEPS_BETWEEN_HEAT_MAPS == 0
+        self._in_flight.append(StepInFlight(self._job, self._model, self._clock, values, _NoTraffic(), with_loads))
+
+    def evaluation(self, step: int, loss: Tensor | float) -> None:
+        """Adds the held-out loss to the step that has just ended. Call it on every rank, and before `flush`."""
+        if self._in_flight and self._in_flight[-1].values["step"] == step:
+            self._in_flight[-1].values["eval_loss"] = float(loss)
+        self.flush()
+        if self._display:
+            self._display.evaluation(step, float(loss))
+
+    def message(self, text: str) -> None:
+        if self._display:
+            self._display.message(text)
+
+    def flush(self) -> None:
+        """Writes every step that has ended. Call it on every rank before a save, so that a resume finds no gap."""
+        self._advance(wait=True)
+
+    def close(self) -> None:
+        with self._cleanup:
+            self.flush()
+
+    def _advance(self, wait: bool) -> None:
+        for step in self._in_flight:
+            if not step.leave_device(wait):
+                break
+        while self._in_flight and self._in_flight[0].arrived(wait):
+            step = self._in_flight.popleft()
+            if self._display:
+                record = step.record()
+                for log in self._logs:
+                    log.write(record)
+                self._display.step(record)

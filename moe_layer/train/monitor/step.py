@@ -1,0 +1,118 @@
+"""One step's figures on their way from the device, and from the other ranks, to a record."""
+
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layer.train.monitor.clock import PHASES, StepClock
+from moe_layer.train.monitor.metrics_file import Record
+from moe_layer.train.monitor.routing import pack_routing, routing_metrics
+
+_PER_RANK = ("step", *PHASES, "dispatch", "bytes", "memory")
+
+
+@dataclass(frozen=True)
+class Job:
+    device: torch.device
+    rank: int
+    world_size: int
+    group: Any  # gloo, and the monitor's alone, so that its gathers need no order with other collectives
+    flops_per_token: float
+    peak_tflops: float | None
+
+
+class StepInFlight:
+    """Waits first for the device and then for the ranks. Each stage can be polled."""
+
+    def __init__(
+        self, job: Job, model: nn.Module, clock: StepClock, values: Record, traffic: Any, with_loads: bool
+    ) -> None:
+        self.values, self._job, self._traffic, self._with_loads = values, job, traffic, with_loads
+        if job.rank == 0:
+            routing, self._experts = pack_routing(model)
+            self._on_device = [name for name, value in values.items() if isinstance(value, Tensor)]
+            scalars = [_local(values[name]).to(routing).reshape(1) for name in self._on_device]
+            # To pinned memory, which the end mark then vouches for.
+            self._copied = torch.cat([*scalars, routing]).to("cpu", non_blocking=True)
+        self._lap, self._end = clock.end_step()
+        self._memory = _peak_memory(job.device)
+        self._by_rank: list[Tensor] = []
+        self._gather: Any = None
+
+    def leave_device(self, wait: bool) -> bool:
+        """Sends this rank's times to rank 0 if the device is done. Every rank must do so in the order of the steps."""
+        if self._by_rank:
+            return True
+        if wait:
+            self._end.wait()
+        elif not self._end.reached():
+            return False
+        mine = self._lap.milliseconds(self._end)
+        mine |= {"dispatch": self._traffic.milliseconds(), "bytes": self._traffic.bytes, "memory": self._memory}
+        self._by_rank = [torch.tensor([mine[name] for name in _PER_RANK], dtype=torch.float64, device="cpu")]
+        if self._job.world_size > 1:
+            sent, is_first = self._by_rank[0], self._job.rank == 0
+            if is_first:
+                self._by_rank = list(sent.new_empty(self._job.world_size, len(sent)))
+            self._gather = dist.gather(sent, self._by_rank if is_first else None, 0, self._job.group, async_op=True)
+        return True
+
+    def arrived(self, wait: bool) -> bool:
+        if not self._by_rank:
+            return False
+        if self._gather is None:
+            return True
+        if wait or self._gather.is_completed():
+            self._gather.wait()  # raises if it failed
+            return True
+        return False
+
+    def record(self) -> Record:
+        """On rank 0, once it has arrived."""
+        copied = self._copied.numpy()
+        record = self.values | dict(zip(self._on_device, copied[: len(self._on_device)].tolist(), strict=True))
+        record["skipped"] = int(record["skipped"])
+        record |= _speed(dict(zip(_PER_RANK, torch.stack(self._by_rank).T, strict=True)), record["tokens"], self._job)
+        return record | routing_metrics(copied[len(self._on_device) :], self._experts, with_loads=self._with_loads)
+
+
+def _speed(by_rank: dict[str, Tensor], tokens: int, job: Job) -> Record:
+    times = {name: by_rank[name].mean().item() for name in ("step", *PHASES, "dispatch")}
+    per_rank = tokens / max(times["step"] / 1e3, 1e-9) / job.world_size
+    tflops = per_rank * job.flops_per_token / 1e12
+    return {
+        "tokens_per_s": per_rank * job.world_size,
+        "tokens_per_s_per_gpu": per_rank,
+        "tflops_per_gpu": tflops,
+        **({} if job.peak_tflops is None else {"mfu": tflops / job.peak_tflops}),
+        "peak_memory_gib": round(by_rank["memory"].max().item() / 2**30, 4),
+        **{f"time/{name}_ms": round(times[name], 3) for name in ("step", *PHASES)},
+        "comm/dispatch_ms": round(times["dispatch"], 3),
+        "comm/dispatch_bytes": round(by_rank["bytes"].mean().item()),
+        **_lag(by_rank),
+    }
+
+
+def _lag(by_rank: dict[str, Tensor]) -> Record:
+    """Collectives make every rank's step equally long. The slow rank is the one that spends it working, not waiting.
+
+    Waits inside the engine's own collectives look like work and can hide a late start, so data time is compared too.
+    """
+    working = by_rank["data"] + by_rank["forward"] + by_rank["backward"] - by_rank["dispatch"]
+    behind = max(working - working.min(), by_rank["data"] - by_rank["data"].min(), key=lambda ms: ms.max().item())
+    return {"comm/lag_ms": round(behind.max().item(), 3), "comm/slowest_rank": int(behind.argmax())}
+
+
+def _local(value: Tensor) -> Tensor:
+    return (value.to_local() if hasattr(value, "to_local") else value).detach()
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
