@@ -1,6 +1,5 @@
 """Renders a conversation with the tokenizer's template, and finds the assistant's turns in the result."""
 
-import os
 import re
 from typing import Any
 
@@ -103,4 +102,6 @@ class _Conversation:
 
 
 def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))
+    """The length of the start that both have."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))

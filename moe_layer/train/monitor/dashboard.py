@@ -1,7 +1,10 @@
 """Creates a wandb workspace with the throughput, routing and communication panels."""
 
 import argparse
-from typing import Any
+
+import wandb
+from wandb_workspaces.reports.v2 import LinePlot, MediaBrowser
+from wandb_workspaces.workspaces import Section, Workspace
 
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.panels import SECTIONS, Panel
@@ -16,12 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        import wandb
-        import wandb_workspaces  # noqa: F401
-    except ImportError as error:
-        raise ValueError(f"{error.name} is not installed: run `pip install wandb wandb-workspaces`") from None
-
-    try:
         if not logged_in():
             raise ValueError(
                 "a workspace lives on a wandb server: run `wandb login`, and unset WANDB_MODE. "
@@ -34,9 +31,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"wandb did not save the workspace: {' '.join(str(error).split())}") from None
 
 
-def workspace(entity: str, project: str, name: str) -> Any:
-    from wandb_workspaces.workspaces import Section, Workspace
-
+def workspace(entity: str, project: str, name: str) -> Workspace:
     sections = [
         Section(name=title, panels=[_panel(panel) for panel in panels], is_open=True)
         for title, panels in SECTIONS.items()
@@ -44,9 +39,7 @@ def workspace(entity: str, project: str, name: str) -> Any:
     return Workspace(entity=entity, project=project, name=name, sections=sections)
 
 
-def _panel(panel: Panel) -> Any:
-    from wandb_workspaces.reports.v2 import LinePlot, MediaBrowser
-
+def _panel(panel: Panel) -> LinePlot | MediaBrowser:
     keys = list(panel.metrics)
     if panel.kind == "heat map":
         return MediaBrowser(title=panel.title, media_keys=keys)

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_layer.train.monitor.clock import StepClock
+from moe_layer.parallel.traffic import DispatchStats, dispatch_stats
+from moe_layer.train.monitor.clock import Mark, StepClock
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.display import Display
 from moe_layer.train.monitor.flops import flops_per_token, peak_tflops
@@ -23,18 +24,11 @@ from moe_layer.train.monitor.wandb_log import WandbLog
 _STEPS_BETWEEN_HEAT_MAPS = 50
 
 
-class _NoTraffic:
-    bytes = 0
-
-    def milliseconds(self) -> float:
-        return 0.0
-
-
 class Monitor:
     """Make one on every rank, and use it in a `with`. Rank 0 alone writes and prints.
 
-    Only `flush`, `evaluation` and `close` wait. A step's figures are otherwise picked up during a later step, once
-    the device and the other ranks have delivered them.
+    Nothing in a step waits. Its figures are picked up during a later one, once the device and the other ranks have
+    delivered them, or at `flush`.
     """
 
     def __init__(
@@ -59,6 +53,7 @@ class Monitor:
         self._model, self._steps = model, steps
         self._clock = StepClock(device)
         self._in_flight: deque[StepInFlight] = deque()
+        self._traffic: list[DispatchStats] = []  # of the step in progress
         self._logs: list[MetricsFile | WandbLog] = []
         self._display: Display | None = None
         with ExitStack() as stack:
@@ -98,8 +93,14 @@ class Monitor:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Keeps an evaluation or a save out of the step time and the dispatch figures."""
+        self._traffic.append(dispatch_stats(self._model))
         with self._clock.span("pause"):
             yield
+            if (during := dispatch_stats(self._model)).bytes_sent:
+                Mark(self._job.device).wait()  # or the next step would be charged for what is still running
+                dispatch_stats(self._model)
+            else:
+                self._traffic.append(during)  # the last step's time, which the device has only now spent
 
     def end_step(
         self,
@@ -118,7 +119,8 @@ class Monitor:
         if epoch is not None:
             values["epoch"] = epoch
         with_loads = step in (1, self._steps) or step % _STEPS_BETWEEN_HEAT_MAPS == 0
-        self._in_flight.append(StepInFlight(self._job, self._model, self._clock, values, _NoTraffic(), with_loads))
+        traffic, self._traffic = [*self._traffic, dispatch_stats(self._model)], []
+        self._in_flight.append(StepInFlight(self._job, self._model, self._clock, values, traffic, with_loads))
 
     def evaluation(self, step: int, loss: Tensor | float) -> None:
         """Adds the held-out loss to the step that has just ended. Call it on every rank, and before `flush`."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moe_layer.train.monitor.history import read_run
 from moe_layer.train.monitor.metrics_file import FILE_NAME
+from moe_layer.train.monitor.plots import save_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    try:
-        from moe_layer.train.monitor.plots import save_report
-    except ImportError as error:
-        raise ValueError(f"{error.name} is not installed: run `pip install matplotlib`") from None
-
     files = [path / FILE_NAME if path.is_dir() else path for path in args.runs]
     output = args.output or (files[0].parent if len(files) == 1 else Path()) / "report.png"
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):

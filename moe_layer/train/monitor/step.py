@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_layer.parallel.traffic import DispatchStats
 from moe_layer.train.monitor.clock import PHASES, StepClock
 from moe_layer.train.monitor.metrics_file import Record
 from moe_layer.train.monitor.routing import pack_routing, routing_metrics
@@ -30,17 +31,28 @@ class StepInFlight:
     """Waits first for the device and then for the ranks. Each stage can be polled."""
 
     def __init__(
-        self, job: Job, model: nn.Module, clock: StepClock, values: Record, traffic: Any, with_loads: bool
+        self,
+        job: Job,
+        model: nn.Module,
+        clock: StepClock,
+        values: Record,
+        traffic: list[DispatchStats],
+        with_loads: bool,
     ) -> None:
-        self.values, self._job, self._traffic, self._with_loads = values, job, traffic, with_loads
+        self._job, self._with_loads = job, with_loads
+        self.values = {name: v.item() if isinstance(v, Tensor) and v.is_cpu else v for name, v in values.items()}
         if job.rank == 0:
             routing, self._experts = pack_routing(model)
-            self._on_device = [name for name, value in values.items() if isinstance(value, Tensor)]
-            scalars = [_local(values[name]).to(routing).reshape(1) for name in self._on_device]
+            self._on_device = [name for name, value in self.values.items() if isinstance(value, Tensor)]
+            scalars = [values[name].detach().to(routing).reshape(1) for name in self._on_device]
             # To pinned memory, which the end mark then vouches for.
             self._copied = torch.cat([*scalars, routing]).to("cpu", non_blocking=True)
         self._lap, self._end = clock.end_step()
-        self._memory = _peak_memory(job.device)
+        self._on_host = {
+            "dispatch": 1e3 * sum(stats.seconds for stats in traffic),
+            "bytes": sum(stats.bytes_sent for stats in traffic),
+            "memory": _peak_memory(job.device),
+        }
         self._by_rank: list[Tensor] = []
         self._gather: Any = None
 
@@ -52,8 +64,7 @@ class StepInFlight:
             self._end.wait()
         elif not self._end.reached():
             return False
-        mine = self._lap.milliseconds(self._end)
-        mine |= {"dispatch": self._traffic.milliseconds(), "bytes": self._traffic.bytes, "memory": self._memory}
+        mine = self._lap.milliseconds(self._end) | self._on_host
         self._by_rank = [torch.tensor([mine[name] for name in _PER_RANK], dtype=torch.float64, device="cpu")]
         if self._job.world_size > 1:
             sent, is_first = self._by_rank[0], self._job.rank == 0
@@ -106,10 +117,6 @@ def _lag(by_rank: dict[str, Tensor]) -> Record:
     working = by_rank["data"] + by_rank["forward"] + by_rank["backward"] - by_rank["dispatch"]
     behind = max(working - working.min(), by_rank["data"] - by_rank["data"].min(), key=lambda ms: ms.max().item())
     return {"comm/lag_ms": round(behind.max().item(), 3), "comm/slowest_rank": int(behind.argmax())}
-
-
-def _local(value: Tensor) -> Tensor:
-    return (value.to_local() if hasattr(value, "to_local") else value).detach()
 
 
 def _peak_memory(device: torch.device) -> int:
