@@ -26,7 +26,7 @@ def save_chart(results: Results, path: Path) -> None:
         for number, bars in enumerate(panels):
             _draw(figure.add_subplot(lines, columns, number + 1), bars)
         device = results.environment.get("device", "an unknown device")
-        figure.suptitle(f"Time as a multiple of the floor, on {device} (shorter is faster)", weight="bold")
+        figure.suptitle(f"Time as a multiple of the floor, {device}", weight="bold")
         figure.supxlabel("Dashed: the floor, the same FLOPs as dense GEMMs alone.  Tick: kernel time alone.", size=9)
         figure.savefig(path, dpi=130)
 
@@ -41,7 +41,7 @@ def _draw(axes: Axes, rows: Sequence[Row]) -> None:
     bars = axes.barh(places, lengths, height=0.7, color=[_OURS if row.ours else _PEER for row in rows])
     axes.bar_label(bars, [f"{row.over_floor:.2f}×  {row.ms:.2f} ms" for row in rows], padding=6, size=9)
     for place, row in enumerate(rows):
-        if row.kernels_over_floor:
+        if row.kernels_over_floor and row.kernels_over_floor < lengths[place]:
             axes.vlines(row.kernels_over_floor, place - 0.35, place + 0.35, color=_INK, linewidth=1.2)
     axes.axvline(1, color=_INK, linestyle="--", linewidth=0.8)
     axes.set_yticks(places, [row.title for row in rows])
