@@ -1,0 +1,40 @@
+# The keys, their types and their defaults are in moe_layer/train/config.py. The groups below refine them.
+defaults:
+  - moe_layer_schema
+  - _self_
+  - model: tiny
+  - moe: null
+  - engine: fsdp
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  # Hydra would give each rank a folder of its own. The job has one, run.dir.
+  run:
+    dir: .
+  output_subdir: null
+  help:
+    template: |
+      Trains a Mixture-of-Experts language model.
+
+        python train.py [KEY=VALUE ...]
+        torchrun --nproc-per-node N train.py [KEY=VALUE ...]     once installed: torchrun ... -m moe_layer.train
+
+      With no settings, a tiny Qwen3-MoE learns Python's standard library. The same command again resumes.
+
+      Data       data.path=corpus/                     a file, a folder or a glob: text, JSON, CSV, Parquet
+                 data.dataset=OWNER/NAME               a Hugging Face data set
+                 data.tokenizer=OWNER/NAME
+      Model      model=small                           pretrain a preset; model.config.num_hidden_layers=8 changes it
+                 model=OWNER/NAME                      fine-tune an MoE from the hub, or from a folder
+                 model=OWNER/NAME model.upcycle=true moe.num_experts=8 moe.top_k=2      upcycle a dense one
+      Balancing  moe=load_loss  or  moe=loss_free      moe.* sets any field of MoEConfig
+      Scale      parallel.ep=8  engine=deepspeed  train.activation_checkpointing=true  train.compile=true
+      Steps      train.steps=1000  train.seq_len=2048  train.global_batch_size=64  train.micro_batch_size=4
+                 train.precision=bf16  optimizer.lr=3e-4  optimizer.schedule=wsd
+      Output     run.dir=runs/first  checkpoint.every=500  wandb.mode=offline
+
+      Presets:
+
+      $APP_CONFIG_GROUPS
+      --cfg job prints every key with its value. --config-dir DIR adds presets of your own.

@@ -1,0 +1,2 @@
+name: deepspeed
+zero_stage: 1

@@ -1,0 +1,9 @@
+# @package _global_
+# What model=OWNER/NAME and model=FOLDER select.
+model:
+  name: ???
+train:
+  seq_len: 1024
+  micro_batch_size: 1
+optimizer:
+  lr: 2.0e-5

@@ -1,0 +1,126 @@
+"""From the command line to a `Config`, through Hydra."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from moe_layer.train.config import Config, flatten
+from moe_layer.train.errors import JobError
+
+_PACKAGE = "moe_layer.conf"
+_KEYS = tuple(flatten(asdict(Config())))
+_PATHS = {"run.dir", "model.name"} | {
+    f"data.{key}" for key in ("path", "eval_path", "cache_dir", "tokenizer", "chat_template", "column")
+}
+
+ConfigStore.instance().store(name="moe_layer_schema", node=Config)
+
+
+def parse(arguments: Sequence[str]) -> Config | None:
+    """None if the arguments only ask for something to be printed, as `--cfg job` does."""
+    found: list[Config] = []
+
+    @hydra.main(config_path=f"pkg://{_PACKAGE}", config_name="config", version_base="1.3")
+    def collect(tree: DictConfig) -> None:
+        typed = OmegaConf.merge(OmegaConf.structured(Config), tree)  # again, because `+typo=1` gets past Hydra
+        found.append(cast(Config, OmegaConf.to_object(typed)))
+
+    try:
+        with _command_line(list(_for_hydra(arguments))):
+            collect()
+    except (HydraException, OmegaConfBaseException, MissingConfigException, YAMLError, ValueError) as error:
+        raise JobError(_explain(error)) from error
+    return found[0] if found else None
+
+
+def presets() -> list[str]:
+    files = resources.files(_PACKAGE).joinpath("model").iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+
+
+def _for_hydra(arguments: Sequence[str]) -> Iterator[str]:
+    """Overrides first and then flags, since Hydra's parser does not take them mixed."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if re.match(r"--local[-_]rank(=|$)", word):  # from DeepSpeed's launcher, which sets LOCAL_RANK too
+            if "=" not in word:
+                next(words, None)
+        elif word in ("-m", "--multirun"):
+            raise JobError("--multirun is not supported: start one job for each setting")
+        else:
+            (overrides if "=" in word and not word.startswith("-") else flags).append(word)
+
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if key == "model" and not _is_preset(value, flags):
+            yield from ("model=pretrained", f"model.name={_literal(value)}")
+        elif key in _PATHS:
+            yield f"{key}={_literal(value)}"
+        elif key.startswith(("model.config.", "engine.config.")):
+            yield f"++{override}"
+        else:
+            yield override
+    yield from flags
+
+
+def _is_preset(value: str, flags: list[str]) -> bool:
+    """Anything else is a hub name, which has a slash, or a folder."""
+    folders = [Path(flag.rpartition("=")[2]) for flag in flags]  # --config-dir is among them
+    if value in presets() or any((folder / "model" / f"{value}.yaml").is_file() for folder in folders):
+        return True
+    if "/" not in value and not os.path.isdir(value):
+        raise JobError(f"model must be a hub name, a folder or one of {', '.join(presets())}, got {value!r}")
+    return False
+
+
+def _literal(value: str) -> str:
+    """File names hold commas, brackets and accents, which Hydra's grammar would choke on."""
+    if value == "null" or value.startswith(("'", '"')):
+        return value
+    return QuotedString(value, Quote.single).with_quotes()
+
+
+@contextmanager
+def _command_line(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads sys.argv, and prints errors itself unless it is asked for tracebacks."""
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["train.py", *arguments], "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        os.environ["HYDRA_FULL_ERROR"] = full_error or "0"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read {error.override!r}: write KEY=VALUE, and quote a value with odd characters, as KEY=\"'a,b'\""
+        )
+    cause: BaseException = error
+    while cause.__cause__ is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__
+    if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:
+        return str(error).split("Config search path")[0]
+    key = str(cause.full_key)
+    if isinstance(cause, KeyError | AttributeError) and key not in _KEYS:
+        close = difflib.get_close_matches(key, _KEYS, n=1)
+        return f"there is no setting {key}; " + (f"did you mean {close[0]}?" if close else "--cfg job lists them")
+    return f"{key}: {str(cause).splitlines()[0]}"

@@ -1,0 +1,137 @@
+"""Saves an engine's state in the background, and loads it. A checkpoint gets its name only when it is whole."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, cast
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from moe_layer.checkpoint_files import FORMAT, MANIFEST, WEIGHTS, CheckpointReader, list_checkpoints, step_folder
+from moe_layer.parallel import global_state_dict
+from moe_layer.train.engines import Engine
+from moe_layer.train.errors import JobError
+from moe_layer.train.world import World
+
+_OPTIMIZER = "optimizer."
+_SCRATCH = ".unfinished-"  # a folder that is being written or deleted
+_BALANCE_STATE = ("selection_bias", "global_load")  # comes and goes with moe.*, and starts at zero
+
+
+class Saver:
+    """One save at a time. Training waits only while the state is copied to the host."""
+
+    def __init__(
+        self, run_dir: Path, engine: Engine, world: World, *, keep: int, manifest: dict[str, Any], tokenizer: Any
+    ) -> None:
+        self._run_dir, self._engine, self._keep = run_dir, engine, keep
+        self._manifest, self._tokenizer = manifest, tokenizer
+        self._group = world.new_cpu_group()  # its collectives run beside training's
+        # Unique to the job, so that a rank left over from a killed one cannot write into our folders.
+        self._job = world.ask_first_rank(self._clear_scratch)
+        self._pending: Future | None = None
+
+    def save(self, step: int) -> None:
+        self.wait()
+        folder = self._scratch(step_folder(self._run_dir, step))
+        writer = _Writer(folder, lambda: self._publish(folder, step))
+        state = _weights(self._engine) | _optimizer(self._engine)
+        self._pending = cast(Future, dcp.async_save(state, storage_writer=writer, process_group=self._group))
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        try:
+            if pending is not None:
+                pending.result()
+        except dcp.CheckpointException as error:
+            raise JobError(
+                f"cannot save in {self._run_dir}; earlier checkpoints are intact: {_cause(error)}"
+            ) from error
+
+    def _publish(self, folder: Path, step: int) -> None:
+        """Runs on rank 0, when every rank's shards are on disk."""
+        model = self._engine.model
+        model.config.save_pretrained(folder)
+        if getattr(model, "generation_config", None) is not None:
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        self._tokenizer.save_pretrained(folder)
+        manifest = {"format": FORMAT, "step": step, **self._manifest}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        try:
+            CheckpointReader(folder)
+        except ValueError as error:
+            raise ValueError(f"{error}. Is run.dir on a file system that all nodes share?") from error
+        for path in (*folder.iterdir(), folder):
+            _sync(path)
+        folder.rename(step_folder(self._run_dir, step))
+        _sync(folder.parent)
+        for old in list_checkpoints(self._run_dir)[: -self._keep]:
+            shutil.rmtree(old.rename(self._scratch(old)), ignore_errors=True)
+
+    def _scratch(self, folder: Path) -> Path:
+        return folder.with_name(f"{_SCRATCH}{self._job}-{folder.name}")
+
+    def _clear_scratch(self) -> str:
+        for folder in (self._run_dir / "checkpoints").glob(f"{_SCRATCH}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        return uuid.uuid4().hex[:8]
+
+
+def load(folder: Path, engine: Engine, world: World, *, optimizer: bool) -> None:
+    reader = CheckpointReader(folder)
+    weights = _weights(engine)
+    saved = {key for key in reader.tensors if key.startswith(WEIGHTS)}
+    if unused := sorted(key for key in saved - weights.keys() if not key.endswith("global_load")):
+        raise JobError(f"the checkpoint {folder} holds {unused[0]}, which this model has no place for")
+    _read({key: t for key, t in weights.items() if key in saved or not key.endswith(_BALANCE_STATE)}, reader, world)
+    engine.adopt_weights()
+    if optimizer:
+        _read(_optimizer(engine), reader, world)
+
+
+def _read(state: dict[str, Tensor], reader: CheckpointReader, world: World) -> None:
+    try:
+        dcp.load(state, storage_reader=reader, process_group=world.control)
+    except dcp.CheckpointException as error:
+        raise JobError(f"cannot load the checkpoint {reader.path}: {_cause(error)}") from error
+
+
+def _weights(engine: Engine) -> dict[str, Tensor]:
+    return {WEIGHTS + key: tensor for key, tensor in global_state_dict(engine.model).items()}
+
+
+def _optimizer(engine: Engine) -> dict[str, Tensor]:
+    return {_OPTIMIZER + key: tensor for key, tensor in engine.optimizer_state().items()}
+
+
+class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path, on_finish: Callable[[], None]) -> None:
+        super().__init__(folder)
+        self._on_finish = on_finish
+
+    def finish(self, *args: Any, **kwargs: Any) -> None:
+        super().finish(*args, **kwargs)
+        self._on_finish()
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    rank, (cause, _) = min(error.failures.items())
+    return f"on rank {rank}, {cause}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

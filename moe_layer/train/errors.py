@@ -1,0 +1,43 @@
+"""Failures that the user can act on, and so get one line instead of a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_OUT_OF_MEMORY = (
+    "out of memory. Lower train.micro_batch_size or train.seq_len, set train.activation_checkpointing=true or "
+    "train.precision=bf16, add ranks and raise parallel.ep, or bound skewed routing with parallel.max_rows"
+)
+# gloo raises plain RuntimeErrors, and so does the CPU allocator.
+_LOST_PEER = ("Timed out waiting", "Connection closed by peer", "Connection reset by peer", "Broken pipe")
+_NO_HOST_MEMORY = "can't allocate memory"
+
+
+class JobError(Exception):
+    """The message is all that the user needs."""
+
+
+@contextmanager
+def blaming_input() -> Iterator[None]:
+    """While a job is set up, these exceptions mean a wrong setting or file, not a bug."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise JobError(str(error)) from error
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        text = str(error)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_HOST_MEMORY in text:
+            raise JobError(f"{_OUT_OF_MEMORY} ({'. '.join(text.split('. ')[:3])})") from error
+        if isinstance(error, torch.distributed.DistStoreError) or any(sign in text for sign in _LOST_PEER):
+            raise JobError(
+                "another rank died, or did not answer within parallel.timeout. Run the same command to resume "
+                f"({text.splitlines()[0]})"
+            ) from error
+        raise
