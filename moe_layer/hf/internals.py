@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -44,9 +44,19 @@ def initialise_module(model: PreTrainedModel, module: nn.Module) -> None:
     model._init_weights(module)
 
 
-def tied_keys(model: PreTrainedModel) -> dict[str, str]:
-    """For each weight that repeats another, the key of that other."""
-    return dict(model.all_tied_weights_keys)
+def build(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Like `AutoModel.from_config`, for any model class."""
+    if issubclass(model_class, PreTrainedModel):
+        return model_class._from_config(config, **options)
+    return model_class.from_config(config, trust_remote_code=False, **options)
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def loaded_revision(config: PreTrainedConfig) -> str | None:
+    return getattr(config, "_commit_hash", None)
 
 
 def may_go_unused(model: PreTrainedModel, stored_key: str) -> bool:
@@ -61,6 +71,7 @@ class Destination(NamedTuple):
     key: str
     expert: int | None = None  # set if the stored tensor is a single expert's
     part: int = 0  # 1 for an up projection that is stored apart from its gate
+    parts: int = 1
 
 
 def stored_form(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -95,5 +106,6 @@ def destinations(model: PreTrainedModel, stored_keys: Iterable[str]) -> dict[str
                     f"{stored} needs a conversion that moe_layer.hf cannot do piece by piece ({converter.operations}): "
                     "use transformers' own from_pretrained and save_pretrained, with hf.swap"
                 )
-            found[stored] = Destination(key, int(expert[1]), converter.source_patterns.index(pattern))
+            parts = converter.source_patterns
+            found[stored] = Destination(key, int(expert[1]), parts.index(pattern), len(parts))
     return found

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_layer.balance import with_aux_loss
+from moe_layer.hf.adapters import watch_adapters
 from moe_layer.hf.blocks import SwappedBlock
 from moe_layer.hf.internals import save_under_state_dict_keys
 
@@ -22,6 +23,7 @@ def prepare_for_training(model: nn.Module) -> None:
             continue
         config = blocks[0].config
         save_under_state_dict_keys(holder)
+        watch_adapters(holder)
         if hasattr(holder, "num_experts_per_tok"):
             holder.num_experts_per_tok = config.top_k  # transformers' auxiliary loss reads it
         if config.has_aux_loss and getattr(holder, "loss_type", None) is not None:

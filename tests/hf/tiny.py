@@ -59,6 +59,22 @@ FAMILIES = {
     "granitemoe": _LOCAL,
 }
 
+_FLAGS = {
+    "renormalised": ({"norm_topk_prob": True}, ["qwen3_moe", "qwen2_moe", "olmoe"]),
+    "unnormalised": ({"norm_topk_prob": False}, ["qwen3_next", "deepseek_v3", "glm4_moe"]),
+    "ungrouped": ({"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}, ["deepseek_v3", "glm4_moe"]),
+    "jitter": ({"router_jitter_noise": 0.2}, ["mixtral"]),
+    "top1": ({"num_experts_per_tok": 1}, ["llama4_text"]),
+    "gelu": ({"hidden_act": "gelu"}, ["qwen2_moe"]),
+    "gelu_tanh": ({"hidden_act": "gelu_pytorch_tanh"}, ["llama4_text"]),
+    "low_limit": ({"swiglu_limit": 0.5}, ["gpt_oss"]),
+    "tied": ({"tie_word_embeddings": True}, ["granitemoe"]),
+}
+# Each family as it comes, and with each of its router's flags the other way.
+VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+    f"{family}-{flag}": (family, changes) for flag, (changes, families) in _FLAGS.items() for family in families
+}
+
 
 def config_of(family, **changes):
     return AutoConfig.for_model(family, **copy.deepcopy({**_COMMON, **FAMILIES.get(family, {}), **changes}))
