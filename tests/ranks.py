@@ -12,6 +12,7 @@ module imports at its top is paid for once, and a fresh group starts in a fracti
 """
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -134,6 +135,8 @@ class _Job:
 def _launch(job, start_method, timeout, stop_on_failure):
     """Returns each rank's exit code, or None where it had to be stopped."""
     context = multiprocessing.get_context(start_method)
+    if start_method == "fork":
+        gc.freeze()  # or a rank's first collection would copy every page that it inherited
     ranks = [context.Process(target=job.run, args=(rank,)) for rank in range(job.world_size)]
     deadline = time.monotonic() + timeout
     try:
@@ -163,12 +166,15 @@ def _preload():
         importlib.import_module(module)
 
 
-def _rendezvous(world_size):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def _rendezvous(world_size):
     return {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
         "GLOO_SOCKET_IFNAME": "lo",

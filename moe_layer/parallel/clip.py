@@ -29,25 +29,32 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float) -> T
             "parameters belong to a DeepSpeed engine, which clips for itself: set gradient_clipping in its config"
         )
 
-    grads: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-    for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-        local = grad.to_local() if isinstance(grad, DTensor) else grad
-        if local.numel() > 0:
-            grads[_shard_count(grad), local.dtype].append(local)
-
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    shards = [(grad.to_local() if isinstance(grad, DTensor) else grad, _shard_count(grad)) for grad in grads]
     ranks = dist.get_world_size() if any(isinstance(parameter, DTensor) for parameter in parameters) else 1
-    square = torch.zeros((), dtype=torch.float64, device=parameters[0].device)
-    for (shards, dtype), group in grads.items():
+    return clip_shards_(shards, max_norm, ranks, parameters[0].device).to(accumulation_dtype(parameters[0].dtype))
+
+
+@torch.no_grad()
+def clip_shards_(shards: list[tuple[Tensor, int]], max_norm: float, ranks: int, device: torch.device) -> Tensor:
+    """Takes this rank's part of each gradient, and into how many parts it is split. Returns the norm in float64."""
+    grads: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+    for local, parts in shards:
+        if local.numel() > 0:
+            grads[parts, local.dtype].append(local)
+
+    square = torch.zeros((), dtype=torch.float64, device=device)
+    for (parts, dtype), group in grads.items():
         norms = torch.stack(torch._foreach_norm(group, 2, accumulation_dtype(dtype)))
-        square += norms.double().square().sum() * (shards / ranks)  # ranks / shards hold the same numbers
+        square += norms.double().square().sum() * (parts / ranks)  # ranks / parts hold the same numbers
     if ranks > 1:
         dist.all_reduce(square)
-    norm = square.sqrt().to(accumulation_dtype(parameters[0].dtype))
+    norm = square.sqrt()
 
     if max_norm < math.inf:
         factor = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1), 1)
-        for group in grads.values():
-            torch._foreach_mul_(group, factor)
+        for (_, dtype), group in grads.items():
+            torch._foreach_mul_(group, factor.to(accumulation_dtype(dtype)))
     return norm
 
 
