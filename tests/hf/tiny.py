@@ -3,7 +3,8 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.oracle import relative_error
 
@@ -125,3 +126,15 @@ def greedy(model, device="cpu"):
     inputs = batch(length=6, device=device)
     prompt = {key: inputs[key].flip(1) for key in ("input_ids", "attention_mask")}
     return model.eval().generate(**prompt, max_new_tokens=4, do_sample=False)
+
+
+def whole(tensors):
+    """Gathers those that are sharded."""
+    return {key: value.full_tensor() if hasattr(value, "full_tensor") else value for key, value in tensors.items()}
+
+
+def tokenizer():
+    """Word "w5" is token 5."""
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCAB)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
