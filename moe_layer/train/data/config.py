@@ -10,10 +10,6 @@ class DataError(ValueError):
     """The data cannot be used. The message is one line that names the place and the cause."""
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
-
-
 @dataclass
 class DataConfig:
     """With neither `path` nor `dataset`, the data is the text of Python's standard library."""

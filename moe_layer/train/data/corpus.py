@@ -33,6 +33,8 @@ class Corpus:
     tokens: int
     largest_id: int
     digest: str  # of the two files
+    empty_rows: int
+    first_empty_row: str | None
 
     def memory_map(self) -> np.ndarray:
         return np.memmap(self.folder / "tokens.bin", TOKEN, "r")
@@ -69,14 +71,20 @@ def cache_root(config: DataConfig) -> Path:
 
 
 def _write(source: Source, encoder: Encoder, folder: Path) -> Facts:
-    counts = {"documents": 0, "conversations": 0, "tokens": 0, "largest_id": 0}
+    counts = dict.fromkeys(("documents", "conversations", "tokens", "largest_id", "empty_rows"), 0)
+    first_empty_row = None
     digest = hashlib.sha256()
     with (
         open(folder / "tokens.bin", "wb") as token_file,
         open(folder / "lengths.bin", "wb") as length_file,
         progress_bar(f"Tokenising {source.name}", source.size) as show,
     ):
-        for documents, done in _batches(source):
+        for rows, done in _batches(source):
+            documents = [row for row in rows if row.content]
+            counts["empty_rows"] += len(rows) - len(documents)
+            first_empty_row = first_empty_row or next((row.where for row in rows if not row.content), None)
+            if not documents:
+                continue
             encoded = encoder.encode(documents)
             for document in encoded:
                 digest.update(len(document).to_bytes(8, "little") + document.tobytes())
@@ -90,7 +98,10 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> Facts:
             show(done, f"{counts['tokens']:,} tokens")
     if not counts["tokens"]:
         raise DataError(f"{source.name}: holds no text")
-    return {"source": source.name, "corpus": {**counts, "digest": digest.hexdigest()}}
+    return {
+        "source": source.name,
+        "corpus": {**counts, "digest": digest.hexdigest(), "first_empty_row": first_empty_row},
+    }
 
 
 def _batches(source: Source) -> Iterator[tuple[list[Document], int]]:

@@ -12,7 +12,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 
 
 class Document(NamedTuple):
-    content: str | list[Message]
+    content: str | list[Message]  # empty for a row with no text, which is counted and left out
     where: str  # file and line, for errors
     tools: list[Any] | None = None  # what a conversation may call
 
@@ -47,8 +47,7 @@ def columns_to_read(columns: list[str], wanted: str | None, where: str) -> list[
     return [column for column in columns if plain_name(column) in names]
 
 
-def to_document(row: object, wanted: str | None, where: str) -> Document | None:
-    """None for a row whose text is empty."""
+def to_document(row: object, wanted: str | None, where: str) -> Document:
     if not isinstance(row, Mapping):
         return _from_value(row, where, "the row")
     # A table of both kinds of rows has both columns, and leaves one of them empty.
@@ -58,7 +57,7 @@ def to_document(row: object, wanted: str | None, where: str) -> Document | None:
     if isinstance(value, str) and value.strip() and plain_name(column) in USUAL_COLUMNS[:3]:
         value = _parsed(value, where, column)  # as a CSV file holds messages
     document = _from_value(value, where, f"column {column!r}")
-    if document and isinstance(document.content, list) and (tools := row.get("tools")):
+    if isinstance(document.content, list) and (tools := row.get("tools")):
         return document._replace(tools=_parsed(tools, where, "tools") if isinstance(tools, str) else tools)
     return document
 
@@ -67,16 +66,16 @@ def _parsed(text: str, where: str, column: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise DataError(f"{where}: column {column!r} must hold a JSON list: {error.msg}") from None
+        raise DataError(f"{where}: column {column!r} must hold a JSON list ({error.msg}); see data.column") from None
 
 
-def _from_value(value: object, where: str, name: str) -> Document | None:
-    if value is None:
-        return None
+def _from_value(value: object, where: str, name: str) -> Document:
+    if value is None or (isinstance(value, str) and value.isspace()):
+        return Document("", where)
     if isinstance(value, str):
-        return Document(_clean(value, where), where) if value.strip() else None
+        return Document(_clean(value, where), where)
     if isinstance(value, list):
-        return Document([_message(message, where) for message in value], where) if value else None
+        return Document([_message(message, where) for message in value], where)
     raise DataError(f"{where}: {name} must hold text or a list of messages, got {value!r:.60}")
 
 

@@ -31,6 +31,7 @@ class Encoder:
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
         self._backend.no_truncation()
+        self._post_processor = self._backend.post_processor
         definition = self._backend.to_str()
         self._is_bytes = definition == byte_tokenizer().backend_tokenizer.to_str()
         special = [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
@@ -55,7 +56,7 @@ class Encoder:
         if self._is_bytes:  # the same ids, a hundred times sooner
             rows = [np.frombuffer(text.encode(), np.uint8) for text in texts]
         else:
-            self._backend.encode_special_tokens = True
+            self._backend.encode_special_tokens, self._backend.post_processor = True, self._post_processor
             rows = [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
         end = self._tokenizer.eos_token_id
         return [
@@ -65,7 +66,8 @@ class Encoder:
 
     def _conversations(self, documents: list[Document]) -> list[np.ndarray]:
         rendered = [chat.render(self._tokenizer, self._defused(document)) for document in documents]
-        self._backend.encode_special_tokens = False
+        # The template writes the special tokens. A post-processor would also trim white space from the offsets.
+        self._backend.encode_special_tokens, self._backend.post_processor = False, None
         parts = [part for text, _ in rendered for part in text.split(_CUT)]
         encodings = iter(self._backend.encode_batch(parts, add_special_tokens=False))
         encoded = []
@@ -79,8 +81,7 @@ class Encoder:
             tokens, (starts, ends) = np.concatenate(ids), np.concatenate(offsets).T
             is_target = np.zeros(len(tokens), bool)
             for start, end in spans:
-                # A token of white space alone may come with an empty range.
-                is_target |= (starts < end) & ((ends > start) | (starts == start))
+                is_target |= (starts < end) & (ends > start)
             if not is_target.any():
                 raise DataError(f"{document.where}: the chat template writes nothing for the assistant's turns")
             encoded.append(np.where(is_target, tokens, ~tokens))

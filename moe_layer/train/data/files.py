@@ -106,12 +106,13 @@ class InputFile:
 
     def checked(self, text: str, line: int) -> str:
         """`text`, which starts on `line`, unless it shows that the file is not in the encoding that was assumed."""
-        if _UNDECODABLE in text or "\0" in text:
-            line += text.count("\n", 0, min(at for at in map(text.find, (_UNDECODABLE, "\0")) if at >= 0))
-            raise DataError(
-                f"{self.path}, line {line}: is not {self._text.encoding} text; save the file as UTF-8, "
-                "or name its encoding, as in data.encoding=cp1252"
-            )
+        for mark, fault in ((_UNDECODABLE, f"is not {self._text.encoding} text"), ("\0", "holds a NUL character")):
+            if (at := text.find(mark)) >= 0:
+                line += text.count("\n", 0, at)
+                raise DataError(
+                    f"{self.path}, line {line}: {fault}; save the file as plain UTF-8, "
+                    "or name its encoding, as in data.encoding=cp1252"
+                )
         return text
 
 

@@ -83,8 +83,10 @@ class Data:
                 "Add data, or lower train.global_batch_size or train.seq_len"
             )
         self.summary = f"{source.name}: {amount}"
-        if too_long := self._training.too_long:
-            self.summary += f". {too_long:,} documents are longer than train.seq_len, and go on without their start"
+        if corpus.empty_rows:
+            self.summary += f". Empty rows or files left out: {corpus.empty_rows:,}, from {corpus.first_empty_row}"
+        if self._training.too_long:
+            self.summary += f". Documents cut because they are longer than train.seq_len: {self._training.too_long:,}"
         # Of the tokens, so that files may move between a checkpoint and its resume.
         self.fingerprint = hashlib.sha256(f"{corpus.digest} {seq_len} {self._set_aside}".encode()).hexdigest()[:16]
 

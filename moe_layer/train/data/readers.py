@@ -12,21 +12,23 @@ from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, find_column, require_column, to_document
 from moe_layer.train.data.files import InputFile, format_of
 from moe_layer.train.data.json_rows import json_rows
+from moe_layer.train.monitor.display import one_line
 
 Rows = Iterator[tuple[Any, str]]  # a row, and where it is
 
 LONGEST_TEXT = 1 << 18  # characters; a longer text file becomes several documents, so that memory stays flat
 _LONGEST_CELL = 1 << 26
 _SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # with one column, a line is one cell: commas are not quoted where the separator is ";"
 _LINES_ABOVE_HEADER = 20
 
 
 def read_documents(file: InputFile, config: DataConfig) -> Iterator[Document]:
     """A file with an unknown ending is plain text."""
     reader = {"text": _text, "json": _json, "csv": _csv, "parquet": _parquet}[format_of(file.path) or "text"]
-    for row, where in reader(file, config):
-        if document := to_document(row, config.column, where):
-            yield document
+    rows = reader(file, config)
+    for row, where in itertools.chain([next(rows, ("", str(file.path)))], rows):  # an empty file counts as an empty row
+        yield to_document(row, config.column, where)
 
 
 def _text(file: InputFile, config: DataConfig) -> Rows:
@@ -43,7 +45,7 @@ def _text(file: InputFile, config: DataConfig) -> Rows:
         else:
             first = number
         at_paragraph = blank and (config.document == "paragraph" or size >= LONGEST_TEXT // 2)
-        if not line or at_paragraph or config.document == "line" or size >= LONGEST_TEXT:
+        if lines and (not line or at_paragraph or config.document == "line" or size >= LONGEST_TEXT):
             yield "".join(lines).rstrip(), f"{file.path}, line {first}"
             lines, first, size = [], number, 0
         if not line:
@@ -118,7 +120,7 @@ def _find_header(top: list[str], file: InputFile, column: str | None) -> tuple[i
         filled = [cell for cell in cells if cell.strip()]
         # A line as wide as this one is the real header, and this one a row that happens to say "text".
         if find_column(cells, column) and (len(filled) == 1 or all(len(other) < len(filled) for other in above)):
-            return len(above), separator
+            return len(above), separator if len(cells) > 1 else _NO_SEPARATOR
         above.append(filled)
     index = next((index for index, cells in enumerate(above) if len(cells) > 1), None)
     if index is None:
@@ -143,4 +145,4 @@ def _parquet(file: InputFile, config: DataConfig) -> Rows:
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield row, f"{file.path}, row {number}"
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise DataError(f"{file.path}: cannot be read as Parquet: {error}") from None
+            raise DataError(f"{file.path}: cannot be read as Parquet: {one_line(error)}") from None

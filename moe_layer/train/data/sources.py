@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from moe_layer.train.data.config import DataConfig, DataError, one_line
+from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, to_document
 from moe_layer.train.data.files import find_files, open_file
 from moe_layer.train.data.readers import read_documents
+from moe_layer.train.monitor.display import one_line
 
 
 class Source(Protocol):
@@ -74,8 +75,7 @@ class HubDataset:
 
     def read(self) -> Iterator[tuple[Document, int]]:
         for number, row in enumerate(self._table, 1):
-            if document := to_document(row, self._column, f"{self.name}, row {number}"):
-                yield document, number
+            yield to_document(row, self._column, f"{self.name}, row {number}"), number
 
 
 class StandardLibrary:

@@ -7,6 +7,7 @@ from wandb_workspaces.reports.v2 import LinePlot, MediaBrowser
 from wandb_workspaces.workspaces import Section, Workspace
 
 from moe_layer.train.monitor.config import WandbConfig
+from moe_layer.train.monitor.display import one_line
 from moe_layer.train.monitor.panels import SECTIONS, Panel
 from moe_layer.train.monitor.wandb_log import logged_in
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("your wandb account has no default entity: pass --entity")
         print(workspace(entity, args.project, args.name).save().url)
     except wandb.Error as error:
-        raise ValueError(f"wandb did not save the workspace: {' '.join(str(error).split())}") from None
+        raise ValueError(f"wandb did not save the workspace: {one_line(error)}") from None
 
 
 def workspace(entity: str, project: str, name: str) -> Workspace:

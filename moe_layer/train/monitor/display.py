@@ -28,6 +28,10 @@ _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
 )
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 

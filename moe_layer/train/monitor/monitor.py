@@ -61,7 +61,7 @@ class Monitor:
                 self._logs.append(metrics := MetricsFile(Path(run_dir), start_step))
                 stack.callback(metrics.close)
                 if wandb.enabled:
-                    self._logs.append(log := WandbLog(wandb, Path(run_dir), config or {}, start_step > 0, print))
+                    self._logs.append(log := WandbLog(wandb, Path(run_dir), config or {}, resumed=start_step > 0))
                     stack.push(lambda kind, *_: log.close(failed=kind is not None))
                 self._display = Display(steps, start_step)
                 stack.callback(self._display.close)

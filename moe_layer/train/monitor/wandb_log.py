@@ -2,17 +2,20 @@
 
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
-from moe_layer.train.monitor.metrics_file import Record
+from moe_layer.train.monitor.display import note, one_line
+from moe_layer.train.monitor.metrics_file import FILE_NAME, Record
 from moe_layer.train.monitor.panels import EXPERT_LOAD
 
 _ID_FILE = "wandb.json"
 _SECONDS_TO_CONNECT = 20.0
+_SECONDS_TO_FINISH = 120.0
 
 
 def logged_in() -> bool:
@@ -23,12 +26,12 @@ def logged_in() -> bool:
 
 
 class WandbLog:
-    def __init__(
-        self, config: WandbConfig, run_dir: Path, run_config: dict[str, Any], resumed: bool, say: Callable[[str], None]
-    ) -> None:
+    """A fault of wandb's is reported and ends the logging, not the job."""
+
+    def __init__(self, config: WandbConfig, run_dir: Path, run_config: dict[str, Any], *, resumed: bool) -> None:
         import wandb
 
-        def start(mode: str) -> Any:
+        def start(mode: Literal["online", "offline"]) -> Any:
             return wandb.init(
                 mode=mode,
                 id=run_id,
@@ -42,8 +45,12 @@ class WandbLog:
                 config=run_config,
                 allow_val_change=True,  # a resumed job may have more steps, or other ranks
                 reinit="create_new",
-                # Its console capture would take the terminal from the progress display.
-                settings=wandb.Settings(console="off", silent=True, init_timeout=_SECONDS_TO_CONNECT),
+                settings=wandb.Settings(
+                    console="off",  # its capture would take the terminal from the progress display
+                    silent=True,
+                    init_timeout=_SECONDS_TO_CONNECT,
+                    finish_timeout=_SECONDS_TO_FINISH,
+                ),
             )
 
         run_id = _run_id(run_dir, resumed)
@@ -52,35 +59,52 @@ class WandbLog:
             try:
                 if logged_in():
                     self._run = start("online")
-                else:
-                    say("wandb: no account is logged in (`wandb login`), or WANDB_MODE forbids going online")
+                    note(f"wandb: {self._run.url}")
+                    return
+                note("wandb: no account is logged in (`wandb login`), or WANDB_MODE forbids going online")
             except (wandb.Error, TimeoutError) as error:
-                say(f"wandb: cannot go online: {' '.join(str(error).split())}")
-        if self._run is None:
+                note(f"wandb: cannot go online: {one_line(error)}")
+                wandb.teardown()  # the failed attempt still holds the run's id
+        try:
             self._run = start("offline")
-            say(f"wandb: logging offline; upload with `wandb sync {Path(self._run.dir).parent}`")
-        else:
-            say(f"wandb: {self._run.url}")
-        self._next_step = self._run.starting_step  # the server has the steps before it, and refuses them again
+        except wandb.Error as error:
+            raise ValueError(f"wandb refuses the wandb.* settings: {one_line(error)}") from None
+        note(f"wandb: logging offline; upload with `wandb sync {Path(self._run.dir).parent}`")
 
     def write(self, record: Record) -> None:
-        import wandb
-
-        if record["step"] < self._next_step:
-            return
-        row = {}
-        for key, value in record.items():
-            if key == EXPERT_LOAD:
-                caption = "Layers down, experts across. Blue: a quarter of the mean load or less. Red: four times it."
-                row[key] = wandb.Image(heat_map.pixels(value), caption=caption)
-            elif isinstance(value, list):
-                row.update({f"{key}/{layer:02}": item for layer, item in enumerate(value)})
-            elif key != "step":
-                row[key] = value
-        self._run.log(row, step=record["step"], commit=True)
+        """After a resume, wandb ignores the steps that it already has."""
+        if self._run is not None:
+            row = _row(record)
+            with self._giving_up_on_faults():
+                self._run.log(row, step=record["step"], commit=True)
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        if self._run is not None:
+            with self._giving_up_on_faults():
+                self._run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _giving_up_on_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # when its service process dies, the kinds are private
+            note(f"wandb: stopped working ({one_line(error)}); {FILE_NAME} has every step")
+            self._run = None
+
+
+def _row(record: Record) -> Record:
+    import wandb
+
+    row = {}
+    for key, value in record.items():
+        if key == EXPERT_LOAD:
+            caption = "Layers down, experts across. Blue: a quarter of the mean load or less. Red: four times it."
+            row[key] = wandb.Image(heat_map.pixels(value), caption=caption)
+        elif isinstance(value, list):
+            row.update({f"{key}/{layer:02}": item for layer, item in enumerate(value)})
+        elif key != "step":
+            row[key] = value
+    return row
 
 
 def _run_id(run_dir: Path, resumed: bool) -> str:

@@ -1,0 +1,22 @@
+import pytest
+
+from moe_layer.train.data import Data, DataConfig
+from moe_layer.train.data.tokenizer import byte_tokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer()
+
+
+@pytest.fixture
+def load(tmp_path, tokenizer):
+    """Makes a `Data` with a cache of the test's own. Keywords that `DataConfig` has go to it."""
+
+    def load(path=None, *, tokenizer=tokenizer, **settings):
+        config = {key: settings.pop(key) for key in list(settings) if key in DataConfig.__dataclass_fields__}
+        config = {"path": path and str(path), "cache_dir": str(tmp_path / ".cache"), **config}
+        sizes = {"seq_len": 32, "global_batch_size": 4, "micro_batch_size": 1}
+        return Data(DataConfig(**config), tokenizer, **{**sizes, **settings})
+
+    return load
