@@ -64,7 +64,7 @@ class Router(nn.Module):
         segments = max(logits.shape[:-2].numel(), 1) if per_sequence else 1
         logits = logits.reshape(-1, config.num_experts)
         mask = None if mask is None else mask.flatten()
-        choice = choose(logits, self._rule(), self.selection_bias, mask, segments, expert_ids)
+        choice = choose(logits, self._rule(), self.selection_bias, mask, segments, expert_ids, config.backend)
         return self._finish(Routing(choice.expert_ids, choice.weights), mask, choice)
 
     def replay(self, routing: Routing, mask: Tensor | None = None) -> Routing:

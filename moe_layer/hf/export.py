@@ -1,14 +1,10 @@
 """`moe-layer export`: a training checkpoint of either engine into a folder that plain transformers loads."""
 
 import argparse
-import pickle
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
@@ -76,26 +72,6 @@ class _ChunkReader:
         values = torch.empty(box.shape, dtype=entry.properties.dtype)
         for held in needed:
             if (key, held) not in self.kept:
-                self.kept[key, held] = self._read(WEIGHTS + key, chunks[held])
+                self.kept[key, held] = self.reader.read_chunk(WEIGHTS + key, chunks[held])
             values[(held & box).within(box)] = self.kept[key, held][(held & box).within(held)]
         return values
-
-    def _read(self, key: str, chunk: ChunkStorageMetadata) -> Tensor:
-        entry = self.reader.tensors[key]
-        values = torch.empty(chunk.sizes, dtype=entry.properties.dtype)
-        plan = dcp.LoadPlan(create_read_items_for_chunk_list(key, entry, [chunk]))
-        try:
-            self.reader.set_up_storage_reader(self.reader.metadata, is_coordinator=True)
-            self.reader.read_data(plan, _Into(values)).wait()
-        except (RuntimeError, AssertionError, pickle.UnpicklingError) as error:
-            raise ValueError(f"the checkpoint is damaged: {key} cannot be read ({error})") from error
-        return values
-
-
-class _Into(dcp.DefaultLoadPlanner):
-    def __init__(self, values: Tensor) -> None:
-        super().__init__()
-        self.values = values
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.values

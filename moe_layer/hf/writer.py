@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.hub import convert_file_size_to_int
 
 from moe_layer.checks import FLOATS, require, require_one_of
@@ -64,7 +64,7 @@ class Export:
         stock = skeleton(model_class, model.config)
         if any(moe_layers(model)):
             _check_options(model, swap(skeleton(model_class, model.config)), drop)
-        _check_tensors(stock, tensors)
+        _check_tensors(stock, tensors, drop)
 
         parameters = dict(stock.named_parameters())
         self.dtypes = {
@@ -98,9 +98,12 @@ class Export:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
             partial = Path(name)
-            for part in (self.config, self.generation_config, tokenizer):
-                if part is not None:
-                    part.save_pretrained(partial)
+            self.config.save_pretrained(partial)
+            if self.generation_config is not None:
+                # Its own save_pretrained refuses settings that generate merely ignores.
+                self.generation_config.to_json_file(partial / GENERATION_CONFIG_NAME)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(partial)
             for file_name, pieces in self.files.items():
                 self._write_weights(partial / file_name, pieces, values)
             if len(self.files) > 1:
@@ -191,10 +194,10 @@ def _behaviour(config: MoEConfig) -> dict[str, Any]:
     return options
 
 
-def _check_tensors(stock: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
+def _check_tensors(stock: PreTrainedModel, tensors: dict[str, Tensor], drop: Collection[str]) -> None:
     wanted, name = stock.state_dict(), type(stock).__name__
-    # `_check_options` has settled the selection bias, and the last step's loads only serve training.
-    if extra := [key for key in tensors if key not in wanted and not key.endswith((".selection_bias", ".global_load"))]:
+    left_out = ("global_load", *drop)  # the last step's loads only serve training
+    if extra := [key for key in tensors if key not in wanted and not key.endswith(left_out)]:
         raise ValueError(f"{name} cannot hold {extra[0]} ({len(extra)} such tensors). Merge any adapters first")
     for key, *_ in distinct_keys(stock):
         if key not in tensors or tensors[key].shape != wanted[key].shape:

@@ -85,7 +85,7 @@ def test_ties_dtype_tokenizer_and_generation_settings_survive(tmp_path):
         assert reloaded.dtype == torch.bfloat16
         assert reloaded.generation_config.max_new_tokens == 7
         assert torch.equal(reloaded.lm_head.weight, stock.lm_head.weight.bfloat16())
-    assert AutoTokenizer.from_pretrained(tmp_path / "out")("w5 w9").input_ids == [5, 9]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("!#").input_ids == [3, 5]
 
 
 def test_overrides_that_the_family_can_hold_are_exported(tmp_path):

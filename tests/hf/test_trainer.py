@@ -18,7 +18,7 @@ STEPS, ROWS = 4, 4
 
 
 def rows():
-    """Of unequal lengths. The first token is masked out, so that each real token is a target."""
+    """Of unequal lengths. With its first token masked out, a row has as many real tokens as targets."""
     inputs = batch(STEPS * ROWS)
     inputs["attention_mask"][:, 0] = 0
     return inputs

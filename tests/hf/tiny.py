@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.oracle import relative_error
@@ -134,7 +134,7 @@ def whole(tensors):
 
 
 def tokenizer():
-    """Word "w5" is token 5."""
-    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCAB)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+    """A token for each printable ASCII character."""
+    characters = ["<pad>", "<eos>", *map(chr, range(32, 127))]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(characters)}, merges=[]))
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
