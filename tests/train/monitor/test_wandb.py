@@ -155,7 +155,7 @@ def test_online_a_resumed_job_sends_only_the_steps_that_the_server_lacks(tmp_pat
     server.answers["upsertbucket"] = {"upsertBucket": {"bucket": {**bucket, "project": project}}}
     train(tmp_path, 5, start_step=2, wandb=WandbConfig(mode="online"))
     assert {variables["name"] for name, variables in server.requests if name == "runresumestatus"} == {"abcd1234"}
-    streams = [request.get("files", {}).get("wandb-history.jsonl") for name, request in server.requests]
+    streams = [body.get("files", {}).get("wandb-history.jsonl") for name, body in server.requests if name == "stream"]
     assert [json.loads(line)["_step"] for stream in streams if stream for line in stream["content"]] == [4, 5]
 
 
