@@ -10,6 +10,7 @@ import torch
 from moe_layer.checks import require_one_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
+KNOWN_GLUON = ("3.6", "3.7", "3.8", "3.9")  # Triton versions that compile the Hopper kernels
 
 
 @torch.compiler.assume_constant_result
@@ -24,16 +25,19 @@ def _resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "torch" or (backend == "auto" and (device.type != "cuda" or dtype == torch.float64)):
         return "torch"
     obstacle = _triton_obstacle(device, dtype)
-    if backend == "auto":
-        if obstacle:
-            warnings.warn(f"moe_layer uses its slower torch backend: {obstacle}", stacklevel=2)
-            return "torch"
-        return "triton"
-    if backend == "hopper":
-        obstacle = obstacle or "it is not built"
+    if backend != "auto":
+        if obstacle := obstacle or (_hopper_obstacle(device, dtype) if backend == "hopper" else None):
+            raise ValueError(f"backend={backend!r} cannot run: {obstacle}")
+        return backend
     if obstacle:
-        raise ValueError(f"backend={backend!r} cannot run: {obstacle}")
-    return backend
+        warnings.warn(f"moe_layer uses its slower torch backend: {obstacle}", stacklevel=2)
+        return "torch"
+    if not _is_hopper(device) or dtype == torch.float32:
+        return "triton"
+    if obstacle := _hopper_obstacle(device, dtype):
+        warnings.warn(f"moe_layer uses its slower portable kernels: {obstacle}", stacklevel=2)
+        return "triton"
+    return "hopper"
 
 
 def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -41,10 +45,31 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return "Triton is not installed"
     if dtype == torch.float64:
         return "the kernels take bfloat16, float16 or float32, got float64"
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if _interpreting():
         return "Triton's interpreter multiplies bfloat16 wrongly" if dtype == torch.bfloat16 else None
     if device.type != "cuda":
         return f"the kernels need a GPU (or TRITON_INTERPRET=1), and the tensors are on {device}"
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return f"the kernels need an Ampere or later GPU, got {torch.cuda.get_device_name(device)}"
     return None
+
+
+def _hopper_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    import triton
+
+    if not _is_hopper(device):
+        return f"it needs an H100, H200 or another sm_90 GPU, and the tensors are on {device}"
+    if dtype == torch.float32:
+        return "it takes bfloat16 or float16, got float32"
+    if ".".join(triton.__version__.split(".")[:2]) not in KNOWN_GLUON:
+        return f"the Hopper kernels are written for Triton {', '.join(KNOWN_GLUON)}, got {triton.__version__}"
+    return None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    on_nvidia = device.type == "cuda" and torch.version.hip is None and not _interpreting()
+    return on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"

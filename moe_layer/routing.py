@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layer.backends import resolve_backend
 from moe_layer.kernels.spec import Choice, ChoiceRule
 
 
@@ -30,8 +31,15 @@ def choose(
     mask: Tensor | None,
     segments: int,
     expert_ids: Tensor | None = None,
+    backend: str = "torch",
 ) -> Choice:
-    """Chooses K experts per token, unless `expert_ids` are given, and weights them. `kernels.router` is its twin."""
+    """Chooses K experts per token, unless `expert_ids` are given, and weights them."""
+    backend = "triton" if backend == "hopper" else backend  # the two share their router
+    if expert_ids is None and resolve_backend(backend, logits.device, logits.dtype) != "torch":
+        from moe_layer.kernels import router  # imports Triton
+
+        return router.choose(logits, rule, selection_bias, mask, segments)
+
     T, E = logits.shape
     # In log space, scores that underflow still renormalise to 1.
     log_scores = F.logsigmoid(logits) if rule.sigmoid else logits.log_softmax(-1)
@@ -69,7 +77,7 @@ def _best_experts(logits: Tensor, rule: ChoiceRule, selection_bias: Tensor | Non
         keys = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
     if selection_bias is not None:
         keys = keys + selection_bias
-    keys = keys.nan_to_num(0.0)  # finite, so that -inf ranks below every allowed expert
+    keys = keys.nan_to_num(torch.finfo(keys.dtype).max)  # finite, so that -inf ranks below every allowed expert
     if rule.top_groups < rule.num_groups:
         groups = keys.unflatten(-1, (rule.num_groups, keys.shape[-1] // rule.num_groups))
         group_scores = groups.topk(min(2, groups.shape[-1])).values.sum(-1)

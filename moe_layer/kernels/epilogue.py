@@ -1,0 +1,178 @@
+"""What becomes of a finished tile, for both families of kernels.
+
+A family brings three functions: STORE(sink, result, value, patch, column, PLAN, HIDDEN), which returns the next
+`sink`; LOAD(matrix, patch, column, PLAN); and WIDEN(loaded, like), which gives fp32 laid out as `like` is.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from moe_layer.kernels.activation import activate
+
+
+class Patch(NamedTuple):
+    """The part of a tile that one group of warps holds."""
+
+    expert: tl.tensor
+    top: tl.tensor  # its first row
+    end: tl.tensor  # rows from here on belong to others
+    n: tl.tensor  # its column tile
+    rows: tl.tensor
+    columns: tl.tensor  # 0 to the width of a strip
+
+
+class Results(NamedTuple):
+    """Pointers or descriptors, and None for what is not stored."""
+
+    out: Any
+    gate: Any
+    up: Any
+
+
+@triton.jit
+def to_strips(product, PLAN: tl.constexpr):
+    """Cuts a tile into column strips, to bound the registers in use. Gate strips come before up strips."""
+    if PLAN.kind == "activate" and PLAN.interleaved:
+        gate, up = tl.split(tl.reshape(product, (product.shape[0], product.shape[1] // 2, 2)))
+        strips = _cut(gate, PLAN.strip) + _cut(up, PLAN.strip)
+    else:
+        strips = _cut(product, PLAN.strip)
+    return strips
+
+
+@triton.jit
+def _cut(values, WIDTH: tl.constexpr):
+    if values.shape[1] == WIDTH:
+        strips = (values,)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
+        strips = _cut(left, WIDTH) + _cut(right, WIDTH)
+    return strips
+
+
+@triton.jit
+def finish(
+    strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr, LOAD: tl.constexpr, WIDEN: tl.constexpr
+):
+    if PLAN.kind == "activate":
+        sink = _activate(strips, patch, results, extras, sink, PLAN, STORE)
+    elif PLAN.kind == "activation_grad":
+        sink = _activation_grad(strips, patch, results, extras, sink, PLAN, STORE, LOAD, WIDEN)
+    else:
+        sink = _linear(strips, patch, results, extras, sink, PLAN, STORE)
+    return sink
+
+
+@triton.jit
+def _linear(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
+    scale = _row_scale(patch, extras)
+    for i in tl.static_range(len(strips)):
+        column = patch.n * PLAN.block_n + i * PLAN.strip
+        value = strips[i]
+        if extras.bias is not None:
+            value += _bias(extras.bias + patch.expert * PLAN.width, column + patch.columns, 1, PLAN)
+        if extras.scale is not None:
+            value *= scale
+        sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+    return sink
+
+
+@triton.jit
+def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
+    COUNT: tl.constexpr = len(strips) // (1 + PLAN.gated)
+    scale = _row_scale(patch, extras)
+    for i in tl.static_range(COUNT):
+        column = (patch.n * COUNT + i) * PLAN.strip
+        gate, up = strips[i], strips[i + COUNT * PLAN.gated]
+        if results.gate is not None:
+            sink = STORE(sink, results.gate, gate, patch, column, PLAN, True)
+        if results.up is not None:
+            sink = STORE(sink, results.up, up, patch, column, PLAN, True)
+        value, _, _ = _activation_of(gate, up, scale, patch, column, extras, PLAN)
+        sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+    return sink
+
+
+@triton.jit
+def _activation_grad(
+    strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr, LOAD: tl.constexpr, WIDEN: tl.constexpr
+):
+    left = patch.n * PLAN.block_n
+    loaded = _load_saved(extras.saved, patch, left, PLAN, LOAD)
+    scale = _row_scale(patch, extras)
+    scale_grad = 0.0
+    for i in tl.static_range(len(strips)):
+        column, grad = left + i * PLAN.strip, strips[i]
+        gate, up = WIDEN(loaded[0], grad), WIDEN(loaded[1], grad)
+        if i + 1 < len(strips):  # in flight while this strip is worked on
+            loaded = _load_saved(extras.saved, patch, column + PLAN.strip, PLAN, LOAD)
+
+        value, by_gate, by_up = _activation_of(gate, up, scale, patch, column, extras, PLAN)
+        if PLAN.pre_mul:
+            scale_grad += tl.sum(grad * (by_gate * gate + by_up * up if PLAN.gated else by_gate * gate), 1)
+        else:
+            scale_grad += tl.sum(grad * value, 1)
+            value *= scale
+        # With pre_mul a bias needs the gradient unscaled, so the caller scales it afterwards.
+        if not PLAN.pre_mul or extras.bias is None:
+            grad *= scale
+
+        if results.out is not None:
+            sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+        if results.gate is not None:
+            sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
+
+    if extras.scale_grad is not None:
+        live = patch.rows < patch.end
+        pair = tl.load(extras.pair_of_row + patch.rows, live, 0).to(tl.int64)
+        tl.store(extras.scale_grad + pair * PLAN.scale_parts + patch.n, scale_grad, live)
+    return sink
+
+
+@triton.jit
+def _load_saved(saved, patch, column, PLAN: tl.constexpr, LOAD: tl.constexpr):
+    gate = LOAD(saved, patch, column, PLAN)
+    return gate, LOAD(saved + PLAN.width, patch, column, PLAN) if PLAN.gated else gate
+
+
+@triton.jit
+def _store_hidden_grad(gate, up, patch, column, results, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
+    if PLAN.interleaved:
+        left, right = _cut(tl.reshape(tl.join(gate, up), (gate.shape[0], 2 * gate.shape[1])), PLAN.strip)
+        sink = STORE(sink, results.gate, left, patch, 2 * column, PLAN, True)
+        sink = STORE(sink, results.gate, right, patch, 2 * column + PLAN.strip, PLAN, True)
+    else:
+        sink = STORE(sink, results.gate, gate, patch, column, PLAN, True)
+        if PLAN.gated:
+            sink = STORE(sink, results.up, up, patch, column, PLAN, True)
+    return sink
+
+
+@triton.jit
+def _activation_of(gate, up, scale, patch, column, extras, PLAN: tl.constexpr):
+    """From the bare product, which is what backward keeps: with pre_mul, that works even where the scale is 0."""
+    if PLAN.pre_mul:
+        gate, up = gate * scale, up * scale
+    if extras.bias is not None:
+        bias = extras.bias + patch.expert * PLAN.width * (1 + PLAN.gated)
+        gate += _bias(bias, column + patch.columns, 1 + PLAN.interleaved, PLAN)
+        if PLAN.gated:
+            up += _bias(bias + (1 if PLAN.interleaved else PLAN.width), column + patch.columns, 1 + PLAN.interleaved, PLAN)
+    return activate(gate, up, PLAN)
+
+
+@triton.jit
+def _bias(bias, columns, STRIDE: tl.constexpr, PLAN: tl.constexpr):
+    return tl.load(bias + columns * STRIDE, columns < PLAN.width, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _row_scale(patch, extras):
+    if extras.scale is None:
+        scale = 1.0
+    else:
+        live = patch.rows < patch.end
+        scale = tl.load(extras.scale + tl.load(extras.pair_of_row + patch.rows, live, 0), live, 0.0)[:, None]
+    return scale

@@ -1,0 +1,49 @@
+"""Gluon under one set of names. It is experimental and its names drift, so no other file imports it."""
+
+from triton.experimental.gluon import jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_store_wait = tma.store_wait
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+arrive_after_copies = async_copy.mbarrier_arrive
+
+if hasattr(gl.shared_memory_descriptor, "reinterpret"):
+
+    @jit
+    def reinterpret(buffer, like, SHAPE: gl.constexpr):
+        return buffer.reinterpret(like.dtype, SHAPE, like.layout)
+else:
+
+    @jit
+    def reinterpret(buffer, like, SHAPE: gl.constexpr):
+        return buffer._reinterpret(like.dtype, SHAPE, like.layout)
+
+
+__all__ = [
+    "TensorDescriptor",
+    "arrive_after_copies",
+    "copy_async",
+    "fence_async_shared",
+    "gl",
+    "jit",
+    "mbarrier",
+    "reinterpret",
+    "tma_load",
+    "tma_store",
+    "tma_store_wait",
+    "warpgroup_mma",
+    "warpgroup_mma_init",
+    "warpgroup_mma_wait",
+]

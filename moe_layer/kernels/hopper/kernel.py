@@ -1,0 +1,111 @@
+"""Setting a Hopper product up: its descriptors on the host, its shared memory and warps on the device."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layer.kernels import descriptors
+from moe_layer.kernels.epilogue import Results
+from moe_layer.kernels.gemm import Gemm, Plan, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
+from moe_layer.kernels.hopper.gluon import TensorDescriptor, gl, jit
+from moe_layer.kernels.hopper.loader import load
+from moe_layer.kernels.hopper.multiplier import multiply
+from moe_layer.kernels.hopper.ring import SIDE, Ring, new_barriers
+from moe_layer.kernels.launch import Card, launch
+from moe_layer.kernels.rows import gather_rows
+
+_BLOCK_BYTES = 2 * 64 * 64
+_RESERVED = 2048  # barriers, and the compiler's scratch
+_GATHER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+
+
+def can_run(gemm: Gemm) -> bool:
+    """TMA and async copies move 16 bytes at a time."""
+    operands = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm))
+    whole_copies = gemm.a.shape[1] % 8 == 0 and gemm.b.shape[1] % 8 == 0
+    return whole_copies and all(operand is None or descriptors.suits_tma(operand) for operand in operands)
+
+
+def run(gemm: Gemm, tile: Tile, card: Card) -> None:
+    if tile.tma and gemm.extras.gather is not None:
+        rows = gather_rows(gemm.a, gemm.extras.gather, gemm.top_k)
+        gemm = gemm._replace(a=rows, extras=gemm.extras._replace(gather=None))
+    plan, table = plan_for(gemm, tile, card, strip=64), table_for(gemm, tile)
+    programs = min(card.processors, (table.shape[0] - 1) * plan.tiles_per_slot)
+    arguments = (*_described(gemm, plan), gemm.extras, table, plan, staging_blocks(tile, card))
+    launch(_kernel, (programs,), gemm.a.device, *arguments, num_warps=4, maxnreg=168)
+
+
+def staging_blocks(tile: Tile, card: Card) -> int:
+    """How many strips each multiplier can have on their way out. A tile that leaves room for none does not fit."""
+    ring = tile.stages * (tile.block_m + tile.block_n) // 64 * _BLOCK_BYTES
+    return min((card.shared_memory - _RESERVED - ring) // (2 * _BLOCK_BYTES), 4)
+
+
+def _described(gemm: Gemm, plan: Plan) -> tuple[Any, ...]:
+    def describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
+        if tensor is None:
+            return None
+        shape, strides, box = view(tensor, box)
+        return TensorDescriptor(tensor, shape, strides, box, _layout(len(box)))
+
+    square, N = [64, 64], plan.block_n
+    a = describe(gemm.a, descriptors.ragged, square) if gemm.extras.gather is None else gemm.a
+    if plan.kind == "weight_grad":
+        b, out = describe(gemm.b, descriptors.ragged, [64, N]), describe(gemm.out, descriptors.per_expert, square)
+        return a, b, out, None, None
+    if plan.paired_columns and not plan.b_transposed:
+        b = describe(gemm.b, descriptors.gate_and_up, [N, 64])
+    else:
+        b = describe(gemm.b, descriptors.per_expert, [N // 2 if plan.paired_columns else N, 64])
+    if gemm.extras.scatter is not None:
+        return a, b, gemm.out, None, None
+    return a, b, *(describe(result, descriptors.ragged, square) for result in (gemm.out, *hidden_halves(gemm)))
+
+
+@functools.cache
+def _layout(rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=torch.bfloat16.itemsize * 8, rank=rank)
+
+
+@jit(repr=kernel_name, launch_metadata=kernel_work)
+def _kernel(a, b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.constexpr):
+    GATHERED: gl.constexpr = extras.gather is not None
+    A_BLOCKS: gl.constexpr = PLAN.stages * PLAN.block_m // SIDE
+    if GATHERED:
+        a_blocks = gl.allocate_shared_memory(b.dtype, [A_BLOCKS, SIDE, SIDE], _GATHER_LAYOUT)
+    else:
+        a_blocks = _new_blocks(a, A_BLOCKS)
+    if PLAN.paired_columns and PLAN.b_transposed:
+        b_blocks = gl.allocate_shared_memory(b.dtype, [PLAN.stages, 1, SIDE, PLAN.block_n], b.layout)
+    else:
+        b_blocks = _new_blocks(b, PLAN.stages)
+    full = new_barriers(PLAN.stages, 1 + 128 * GATHERED)  # TMA's byte count, and each thread that copies
+    ring = Ring(a_blocks, b_blocks, full, new_barriers(PLAN.stages, 1 if PLAN.schedule == "pingpong" else 2))
+    turns = new_barriers(2, 1)
+
+    if extras.scatter is not None:
+        first_staging, second_staging = extras.scatter, extras.scatter
+    elif out is not None:
+        first_staging, second_staging = _new_blocks(out, STAGING), _new_blocks(out, STAGING)
+    elif gate is not None:
+        first_staging, second_staging = _new_blocks(gate, STAGING), _new_blocks(gate, STAGING)
+    else:
+        first_staging, second_staging = table, table  # nothing is stored
+    results = Results(out, gate, up)
+    gl.warp_specialize(
+        [
+            (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
+            (multiply, (results, extras, table, ring, turns, second_staging, PLAN, 1)),
+            (load, (a, b, extras.gather, table, ring, PLAN)),
+        ],
+        [4, 4 if GATHERED else 1],
+        [224, 56] if GATHERED else [232, 40],
+    )
+
+
+@jit
+def _new_blocks(descriptor, COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)  # noqa: RUF005

@@ -1,0 +1,141 @@
+"""The two multipliers, four warps each.
+
+Cooperative: they share every tile, top half and bottom half. Ping-pong: they take whole tiles in turn, so that one
+multiplies while the other stores. Either way, 64 rows that lie past an expert's end are not multiplied.
+"""
+
+from moe_layer.kernels.epilogue import Patch, finish, to_strips
+from moe_layer.kernels.hopper.gluon import (
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    tma_store_wait,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, steps_of
+from moe_layer.kernels.hopper.strips import Staging, load_saved, prefetch_saved, store, widen
+from moe_layer.kernels.schedule import locate, read_entry, tile_count
+
+
+@jit
+def multiply(results, extras, table, ring, turns, staging, PLAN: gl.constexpr, ME: gl.constexpr):
+    PINGPONG: gl.constexpr = PLAN.schedule == "pingpong"
+    PARTS: gl.constexpr = PLAN.block_m // SIDE // (1 if PINGPONG else 2)
+    FIRST: gl.constexpr = 0 if PINGPONG else ME * PARTS
+    tiles = tile_count(table, PLAN)
+    entry = read_entry(table, gl.minimum(gl.program_id(0), tiles - 1), PLAN)
+    step, stores, seen = 0, 0, 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        work = locate(entry, tile, PLAN)
+        entry = read_entry(table, gl.minimum(tile + gl.num_programs(0), tiles - 1), PLAN)  # hides its latency
+        steps = steps_of(work, PLAN)
+        top = work.m * PLAN.block_m + FIRST * SIDE + (0 if PLAN.kind == "weight_grad" else work.start)
+        end = PLAN.a_width if PLAN.kind == "weight_grad" else work.end
+
+        if not PINGPONG or seen % 2 == ME:
+            if PLAN.kind == "activation_grad":
+                prefetch_saved(extras.saved, top, end, work.n, PARTS * SIDE, PLAN)
+            if PINGPONG:
+                mbarrier.wait(turns.index(ME), (seen // 2 & 1) ^ (1 - ME))
+            job = (work, top, end, step, steps, results, extras, ring, turns, Staging(staging, stores))
+            if PARTS == 2 and end - top > SIDE:
+                stores = _do_parts(*job, FIRST, 2, PLAN, ME)
+            elif PINGPONG or end > top:
+                stores = _do_parts(*job, FIRST, 1, PLAN, ME)
+            else:
+                _pass_on(ring, step, steps, PLAN)
+        step += steps
+        seen += 1
+    tma_store_wait(0)
+
+
+@jit
+def _do_parts(
+    work,
+    top,
+    end,
+    step,
+    steps,
+    results,
+    extras,
+    ring,
+    turns,
+    sink,
+    FIRST: gl.constexpr,
+    PARTS: gl.constexpr,
+    PLAN: gl.constexpr,
+    ME: gl.constexpr,
+):
+    products = _main_loop(ring, turns, step, steps, extras.gather is not None, FIRST, PARTS, PLAN, ME)
+    for part in gl.static_range(PARTS):
+        strips = to_strips(products[part], PLAN)
+        rows = top + part * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, strips[0].type.layout))
+        columns = gl.arange(0, PLAN.strip, gl.SliceLayout(0, strips[0].type.layout))
+        patch = Patch(work.expert, top + part * SIDE, end, work.n, rows, columns)
+        sink = finish(strips, patch, results, extras, sink, PLAN, store, load_saved, widen)
+    return sink.stores
+
+
+@jit
+def _main_loop(
+    ring,
+    turns,
+    first_step,
+    steps,
+    GATHERED: gl.constexpr,
+    FIRST: gl.constexpr,
+    PARTS: gl.constexpr,
+    PLAN: gl.constexpr,
+    ME: gl.constexpr,
+):
+    N: gl.constexpr = PLAN.block_n
+    zeros = gl.zeros((SIDE, N), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
+    upper = warpgroup_mma_init(zeros)
+    lower = warpgroup_mma_init(zeros)
+    for step in range(first_step, first_step + steps):
+        stage = step % PLAN.stages
+        mbarrier.wait(ring.full.index(stage), step // PLAN.stages & 1)
+        if GATHERED:
+            fence_async_shared()  # async copies write through the generic proxy, and tensor cores read through another
+        if PLAN.kind == "weight_grad" or PLAN.b_transposed:
+            b = as_matrix(ring.b.index(stage), SIDE, N)
+        else:
+            b = as_matrix(ring.b.index(stage), N, SIDE).permute((1, 0))
+        upper = warpgroup_mma(_a_operand(ring, stage, FIRST, PLAN), b, upper, is_async=True)
+        if PARTS == 2:
+            lower = warpgroup_mma(_a_operand(ring, stage, FIRST + 1, PLAN), b, lower, is_async=True)
+            waited = warpgroup_mma_wait(2, deps=(upper, lower))
+            upper, lower = warpgroup_mma_init(waited[0]), warpgroup_mma_init(waited[1])
+        else:
+            upper = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(upper,)))
+        _release_before(ring, step, step > first_step, PLAN)
+
+    if PLAN.schedule == "pingpong":
+        mbarrier.arrive(turns.index(1 - ME))
+    if PARTS == 2:
+        products = warpgroup_mma_wait(0, deps=(upper, lower))
+    else:
+        products = (warpgroup_mma_wait(0, deps=(upper,)),)
+    _release_before(ring, first_step + steps, steps > 0, PLAN)
+    return products
+
+
+@jit
+def _a_operand(ring, stage, part, PLAN: gl.constexpr):
+    block = as_matrix(a_block(ring, stage, part, PLAN), SIDE, SIDE)
+    return block.permute((1, 0)) if PLAN.kind == "weight_grad" else block
+
+
+@jit
+def _release_before(ring, step, condition, PLAN: gl.constexpr):
+    mbarrier.arrive(ring.empty.index((step + PLAN.stages - 1) % PLAN.stages), pred=condition)
+
+
+@jit
+def _pass_on(ring, first_step, steps, PLAN: gl.constexpr):
+    for step in range(first_step, first_step + steps):
+        mbarrier.wait(ring.full.index(step % PLAN.stages), step // PLAN.stages & 1)
+        mbarrier.arrive(ring.empty.index(step % PLAN.stages))

@@ -1,0 +1,50 @@
+"""The ring of shared-memory stages between the loader and the multipliers.
+
+Both sides count steps from the start of the kernel. Step s uses stage s % stages for the (s // stages)th time, and
+the parity of that is the barriers' phase.
+"""
+
+from typing import Any, NamedTuple
+
+from moe_layer.kernels import descriptors
+from moe_layer.kernels.hopper.gluon import gl, jit, mbarrier
+
+SIDE = gl.constexpr(64)  # a warp group's rows per instruction, a step's depth, and a strip's columns
+_RAGGED_ORIGIN = gl.constexpr(descriptors.RAGGED_ORIGIN)
+
+
+class Ring(NamedTuple):
+    a: Any  # a block of SIDE × SIDE for each stage and each SIDE rows of the tile
+    b: Any
+    full: Any
+    empty: Any
+
+
+@jit
+def new_barriers(number: gl.constexpr, arrivals: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [number, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(number):
+        mbarrier.init(barriers.index(i), count=arrivals)
+    return barriers
+
+
+@jit
+def a_block(ring, stage, part, PLAN: gl.constexpr):
+    return ring.a.index(stage * (PLAN.block_m // SIDE) + part)
+
+
+@jit
+def as_matrix(buffer, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """TMA wants a buffer with as many axes as its descriptor."""
+    return buffer if len(buffer.shape) == 2 else buffer.reshape([ROWS, COLUMNS])
+
+
+@jit
+def steps_of(work, PLAN: gl.constexpr):
+    depth = work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width
+    return (depth + SIDE - 1) // SIDE
+
+
+@jit
+def ragged_at(row, end, column):
+    return [_RAGGED_ORIGIN, end, _RAGGED_ORIGIN - (end - row), column]

@@ -1,0 +1,95 @@
+"""Launching a kernel on the right card, and what the tile rules need to know of that card."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+
+class Card(NamedTuple):
+    name: str
+    vendor: str  # "cuda", "hip" or "interpreter"
+    arch: int | str  # 90 for sm_90; "gfx942"
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    chiplets: int = 1
+
+    @property
+    def has_tma(self) -> bool:
+        return self.vendor == "cuda" and int(self.arch) >= 90
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class DryRun(NamedTuple):
+    card: Card
+    launches: list[Launch]
+
+
+_INTERPRETER = Card("interpreter", "interpreter", 0, 3, 2**20)
+_CHIPLETS = {"gfx942": 8, "gfx950": 8}
+_dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
+    if 0 in grid:
+        return
+    if (dry := _dry_run.get()) is not None:
+        dry.launches.append(Launch(kernel, grid, arguments, options))
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current card, wherever the tensors are
+            kernel[grid](*arguments, **options)
+    else:
+        kernel[grid](*arguments, **options)
+
+
+@contextlib.contextmanager
+def dry_run(card: Card) -> Iterator[list[Launch]]:
+    """Collects the launches that `card` would get, instead of making them. Meta tensors will do."""
+    dry = DryRun(card, [])
+    token = _dry_run.set(dry)
+    try:
+        yield dry.launches
+    finally:
+        _dry_run.reset(token)
+
+
+def card_of(device: torch.device) -> Card:
+    dry = _dry_run.get()
+    return _card(device) if dry is None else dry.card
+
+
+@functools.cache
+def _card(device: torch.device) -> Card:
+    if triton.knobs.runtime.interpret:
+        return _INTERPRETER
+    with torch.cuda.device(device):
+        driver = triton.runtime.driver.active
+        target = driver.get_current_target()
+        properties = driver.utils.get_device_properties(torch.cuda.current_device())
+    return Card(
+        torch.cuda.get_device_name(device),
+        target.backend,
+        target.arch,
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        _CHIPLETS.get(target.arch, 1),
+    )
+
+
+# Triton's own versions of these two cost microseconds a call on the host.
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,201 @@
+"""The grouped products in plain Triton, for any GPU: find a tile, multiply, finish.
+
+Each operand is a pointer or, where the card has TMA and the operand suits it, a descriptor.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import load_ragged, store_ragged
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_layer.kernels import descriptors
+from moe_layer.kernels.epilogue import Patch, Results, finish, to_strips
+from moe_layer.kernels.gemm import Gemm, Plan, Shape, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
+from moe_layer.kernels.launch import Card, launch
+from moe_layer.kernels.schedule import keep_on_chiplet, locate, read_entry, tile_count
+
+SCHEDULES = ("grid", "persistent", "flat")
+
+
+def run(gemm: Gemm, tile: Tile, card: Card) -> None:
+    plan = plan_for(gemm, tile, card, strip=64 if gemm.kind == "activation_grad" else 128)
+    table = table_for(gemm, tile)
+    programs = (table.shape[0] - 1) * plan.tiles_per_slot
+    if tile.schedule != "grid":
+        programs = min(programs, card.processors * max(card.shared_memory // shared_memory(tile, gemm.shape), 1))
+    operands: tuple[Any, ...] = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm))
+    if tile.tma:
+        operands = _described(gemm, plan, *operands)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    launch(_kernel, (programs,), gemm.a.device, *operands, gemm.extras, table, plan, **options)
+
+
+def shared_memory(tile: Tile, shape: Shape) -> int:
+    """An upper estimate, in bytes. A persistent kernel cannot lend its stages to the epilogue."""
+    itemsize = shape.dtype.itemsize
+    # Indices loaded inside the loop take up about half of the pipeline's depth.
+    buffers = tile.stages // 2 + 1 if shape.kind == "weight_grad" and shape.gathered else tile.stages
+    stages = buffers * (tile.block_m + tile.block_n) * tile.block_k * itemsize
+    epilogue = tile.block_m * min(tile.block_n, 128) * itemsize
+    return 2048 * (buffers > 2) + (max(stages, 2 * epilogue) if tile.schedule == "grid" else stages + epilogue)
+
+
+def _described(gemm: Gemm, plan: Plan, a: Tensor, b: Tensor, *results: Tensor | None) -> tuple[Any, ...]:
+    def describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
+        if tensor is None or not descriptors.suits_tma(tensor):
+            return tensor
+        return TensorDescriptor(tensor, *view(tensor, box))
+
+    M, N, K = plan.block_m, plan.block_n, plan.block_k
+    gathered, scattered = gemm.extras.gather is not None, gemm.extras.scatter is not None
+    if plan.kind == "weight_grad":
+        out = describe(results[0], descriptors.per_expert, [M, plan.strip])
+        a = a if gathered else describe(a, descriptors.ragged, [K, M])
+        return a, describe(b, descriptors.ragged, [K, N]), out, None, None
+    if not plan.paired_columns:
+        b = describe(b, descriptors.per_expert, [N, K])
+    elif not plan.b_transposed:
+        b = describe(b, descriptors.gate_and_up, [N, K])
+    a = a if gathered else describe(a, descriptors.ragged, [M, K])
+    return a, b, *(r if scattered else describe(r, descriptors.ragged, [M, plan.strip]) for r in results)
+
+
+@triton.jit(repr=kernel_name, launch_metadata=kernel_work)
+def _kernel(a, b, out, gate, up, extras, table, PLAN: tl.constexpr):
+    results = Results(out, gate, up)
+    tiles, program = tile_count(table, PLAN), tl.program_id(0)
+    if PLAN.schedule == "grid":
+        if program < tiles:  # the grid is a bound, worked out from shapes alone
+            _do_tile(a, b, results, extras, table, keep_on_chiplet(program, tiles, PLAN.chiplets), PLAN)
+    else:
+        first = keep_on_chiplet(program, tl.num_programs(0), PLAN.chiplets)
+        for tile in tl.range(first, tiles, tl.num_programs(0), flatten=PLAN.schedule == "flat"):
+            _do_tile(a, b, results, extras, table, tile, PLAN)
+
+
+@triton.jit
+def _do_tile(a, b, results, extras, table, tile, PLAN: tl.constexpr):
+    M: tl.constexpr = PLAN.block_m
+    N: tl.constexpr = PLAN.block_n
+    K: tl.constexpr = PLAN.block_k
+    work = locate(read_entry(table, tile, PLAN), tile, PLAN)
+    if PLAN.kind == "weight_grad":
+        top, end, depth = work.m * M, PLAN.a_width, work.end - work.start
+    else:
+        top, end, depth = work.start + work.m * M, work.end, PLAN.a_width
+        span = _span(extras.gather, top, end, M, PLAN)
+
+    product = tl.zeros((M, N), tl.float32)
+    for k in range(0, depth, K):
+        if PLAN.kind == "weight_grad":
+            a_span = _span(extras.gather, work.start + k, work.end, K, PLAN)
+            b_span = _span(None, work.start + k, work.end, K, PLAN)
+            left = tl.trans(_load_rows(a, a_span, top, M, PLAN.a_width))
+            right = _load_rows(b, b_span, work.n * N, N, PLAN.columns)
+        else:
+            left = _load_rows(a, span, k, K, PLAN.a_width)
+            right = _load_weights(b, work, k, PLAN)
+        product = tl.dot(left, right, product, input_precision=PLAN.precision)
+
+    patch = Patch(work.expert, top, end, work.n, top + tl.arange(0, M), tl.arange(0, PLAN.strip))
+    sink = patch.rows if extras.scatter is None else tl.load(extras.scatter + patch.rows, patch.rows < end, -1)
+    finish(to_strips(product, PLAN), patch, results, extras, sink, PLAN, _store, _load_saved, _widen)
+
+
+class _Span(NamedTuple):
+    """Consecutive rows in expert order, and the rows of an operand that they read."""
+
+    top: tl.tensor
+    end: tl.tensor
+    sources: tl.tensor
+    live: tl.tensor
+
+
+@triton.jit
+def _span(gather, top, end, HEIGHT: tl.constexpr, PLAN: tl.constexpr):
+    rows = top + tl.arange(0, HEIGHT)
+    live = rows < end
+    if gather is not None:
+        index = tl.load(gather + rows, live, -1)
+        rows, live = index // PLAN.top_k, index >= 0
+    return _Span(top, end, rows.to(tl.int64), live)
+
+
+@triton.jit
+def _load_rows(matrix, span, column, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    if isinstance(matrix, tl.tensor):
+        columns = tl.arange(0, BLOCK)[None, :]
+        mask = span.live[:, None]
+        if WIDTH % BLOCK != 0:
+            mask &= column + columns < WIDTH
+        values = tl.load(matrix + span.sources[:, None] * WIDTH + columns + column, mask, 0.0)
+    else:
+        values = load_ragged(matrix, span.top, span.end - span.top, [0, column])
+    return values
+
+
+@triton.jit
+def _load_weights(weights, work, k, PLAN: tl.constexpr):
+    """[block_k, block_n] of one expert's matrix, zero beyond its edges."""
+    N: tl.constexpr = PLAN.block_n
+    K: tl.constexpr = PLAN.block_k
+    if isinstance(weights, tl.tensor):
+        lane = tl.arange(0, N)
+        if PLAN.paired_columns:
+            column = work.n * (N // 2) + lane % (N // 2)
+            column, inside = column + lane // (N // 2) * PLAN.width, column < PLAN.width
+        else:
+            column = work.n * N + lane
+            inside = column < PLAN.columns
+        depth = tl.arange(0, K).to(tl.int64)
+        pointers = weights + work.expert.to(tl.int64) * PLAN.b_strides[0]
+        pointers += column.to(tl.int64)[None, :] * PLAN.b_strides[1] + depth[:, None] * PLAN.b_strides[2]
+        pointers += tl.cast(k, tl.int64) * PLAN.b_strides[2]
+        if PLAN.columns % N == 0 and PLAN.a_width % K == 0:
+            values = tl.load(pointers)
+        else:
+            values = tl.load(pointers, inside[None, :] & (k + depth < PLAN.a_width)[:, None], 0.0)
+    elif PLAN.paired_columns:
+        values = tl.trans(tl.reshape(weights.load([work.expert, 0, work.n * (N // 2), k]), (N, K)))
+    elif PLAN.b_transposed:
+        values = tl.reshape(weights.load([work.expert, k, work.n * N]), (K, N))
+    else:
+        values = tl.trans(tl.reshape(weights.load([work.expert, work.n * N, k]), (N, K)))
+    return values
+
+
+@triton.jit
+def _store(targets, result, value, patch, column, PLAN: tl.constexpr, HIDDEN: tl.constexpr):
+    """The sink of these kernels is the row of the result that each row goes to."""
+    if isinstance(result, tl.tensor):
+        columns = (column + patch.columns)[None, :]
+        if PLAN.kind == "weight_grad":
+            result += patch.expert.to(tl.int64) * PLAN.out_strides[0]
+            offsets = targets.to(tl.int64)[:, None] * PLAN.out_strides[1] + columns.to(tl.int64) * PLAN.out_strides[2]
+        else:
+            offsets = targets.to(tl.int64)[:, None] * (PLAN.hidden_width if HIDDEN else PLAN.width) + columns
+        live = (patch.rows < patch.end) & (targets >= 0)
+        whole_rows: tl.constexpr = HIDDEN and PLAN.interleaved and PLAN.kind == "activation_grad"
+        tl.store(result + offsets, value, live[:, None] & (columns < (PLAN.hidden_width if whole_rows else PLAN.width)))
+    elif PLAN.kind != "weight_grad":
+        store_ragged(result, patch.top, patch.end - patch.top, [0, column], value.to(result.dtype))
+    elif PLAN.out_transposed:
+        result.store([patch.expert, column, patch.top], tl.trans(value.to(result.dtype))[None, :, :])
+    else:
+        result.store([patch.expert, patch.top, column], value.to(result.dtype)[None, :, :])
+    return targets
+
+
+@triton.jit
+def _load_saved(saved, patch, column, PLAN: tl.constexpr):
+    columns = (column + patch.columns)[None, :]
+    inside = (patch.rows < patch.end)[:, None] & (columns < PLAN.width)
+    return tl.load(saved + patch.rows.to(tl.int64)[:, None] * PLAN.hidden_width + columns, inside, 0.0)
+
+
+@triton.jit
+def _widen(loaded, like):
+    return loaded.to(tl.float32)

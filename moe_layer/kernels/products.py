@@ -1,0 +1,42 @@
+"""Hands each product to a family of kernels, with its tile."""
+
+import functools
+import warnings
+
+from moe_layer.kernels import portable
+from moe_layer.kernels.gemm import Gemm, Tile
+from moe_layer.kernels.launch import Card, card_of
+from moe_layer.kernels.tiles import choose_tile
+
+
+def run(gemm: Gemm, backend: str) -> None:
+    if gemm.groups.rows == 0 or gemm.a.numel() == 0:
+        if gemm.out is not None:
+            gemm.out.zero_()
+        return
+    card = card_of(gemm.a.device)
+    if backend == "hopper":
+        from moe_layer.kernels.hopper import kernel
+
+        if not kernel.can_run(gemm):
+            report_fallback()
+            backend = "triton"
+    run_with_tile(gemm, backend, choose_tile(backend, gemm.shape, card), card)
+
+
+def run_with_tile(gemm: Gemm, backend: str, tile: Tile, card: Card) -> None:
+    if backend == "hopper":
+        from moe_layer.kernels.hopper import kernel
+
+        kernel.run(gemm, tile, card)
+    else:
+        portable.run(gemm, tile, card)
+
+
+@functools.cache
+def report_fallback() -> None:
+    warnings.warn(
+        "moe_layer uses its slower portable kernels: the Hopper kernels need widths that are multiples of 8, and "
+        "operands that are contiguous along one axis and start on 16 bytes",
+        stacklevel=2,
+    )

@@ -1,0 +1,113 @@
+"""Which tile a program works on. The tables are built on the device, so the host never learns the group sizes.
+
+A table is a count, then one entry (expert, first row, end row, the expert's first slot) per slot. Products over
+rows have a slot per row tile; weight gradients have one per expert, largest first, so that dealing tiles out in
+turn loads all processors alike. Every slot stands for `tiles_per_slot` consecutive tile numbers.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_layer.kernels.launch import cdiv, launch, next_power_of_2
+
+
+class Groups:
+    """Ragged groups of rows, with their tables made on first use."""
+
+    def __init__(self, offsets: Tensor, rows: int) -> None:
+        self.offsets, self.rows, self.count = offsets, rows, offsets.shape[0] - 1
+        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def row_tiles(self, block_m: int) -> Tensor:
+        return self._built(block_m)[0]
+
+    def by_size(self) -> Tensor:
+        return self._built(next(iter(self._tables), 128))[1]
+
+    def _built(self, block_m: int) -> tuple[Tensor, Tensor]:
+        if block_m not in self._tables:
+            slots = cdiv(self.rows, block_m) + min(self.count, self.rows)
+            tables = self.offsets.new_empty(1 + slots, 4), self.offsets.new_empty(1 + self.count, 4)
+            constants = self.count, next_power_of_2(self.count), block_m
+            launch(moe_tile_tables, (self.count,), self.offsets.device, self.offsets, *tables, *constants, num_warps=1)
+            self._tables[block_m] = tables
+        return self._tables[block_m]
+
+
+def checked_offsets(offsets: Tensor, rows: int) -> Tensor:
+    """A caller's offsets, forced to rise and to stay within the rows."""
+    return offsets.clamp(0, rows).cummax(0).values.to(torch.int32)
+
+
+@triton.jit
+def moe_tile_tables(offsets, row_tiles, by_size, E: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    expert = tl.program_id(0)
+    start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    other = tl.arange(0, EXPERTS)
+    sizes = tl.load(offsets + other + 1, other < E, 0) - tl.load(offsets + other, other < E, 0)
+
+    first = tl.sum(tl.where(other < expert, tl.cdiv(sizes, BLOCK_M), 0))
+    count = tl.cdiv(end - start, BLOCK_M)
+    for done in range(0, count, 32):
+        slot = done + tl.arange(0, 32)
+        _write_entries(row_tiles, first + slot, slot < count, expert, start, end, first)
+
+    ahead = (sizes > end - start) | ((sizes == end - start) & (other < expert))
+    rank = tl.sum(ahead.to(tl.int32))
+    _write_entries(by_size, rank, True, expert, start, end, rank)
+    if expert == E - 1:
+        tl.store(row_tiles, first + count)
+        tl.store(by_size, E)
+
+
+@triton.jit
+def _write_entries(table, slot, mask, expert, start, end, first):
+    entry = table + 4 * (slot + 1)
+    tl.store(entry, expert, mask)
+    tl.store(entry + 1, start, mask)
+    tl.store(entry + 2, end, mask)
+    tl.store(entry + 3, first, mask)
+
+
+class Work(NamedTuple):
+    """Tile (m, n) of one expert's result."""
+
+    expert: tl.tensor
+    start: tl.tensor  # the expert's rows
+    end: tl.tensor
+    m: tl.tensor
+    n: tl.tensor
+
+
+@triton.jit
+def tile_count(table, PLAN: tl.constexpr):
+    return tl.load(table) * PLAN.tiles_per_slot
+
+
+@triton.jit
+def read_entry(table, tile, PLAN: tl.constexpr):
+    entry = table + 4 * (tile // PLAN.tiles_per_slot + 1)
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def locate(entry, tile, PLAN: tl.constexpr):
+    """Walks an expert's tiles in bands of `band` rows, down and then across, so that neighbours share operands."""
+    expert, start, end, first = entry
+    m_tiles = PLAN.m_tiles if PLAN.kind == "weight_grad" else (end - start + PLAN.block_m - 1) // PLAN.block_m
+    local = tile - first * PLAN.tiles_per_slot
+    top = local // (PLAN.band * PLAN.n_tiles) * PLAN.band
+    height = tl.minimum(m_tiles - top, PLAN.band)
+    within = local % (PLAN.band * PLAN.n_tiles)
+    return Work(expert, start, end, top + within % height, within // height)
+
+
+@triton.jit
+def keep_on_chiplet(program, count, CHIPLETS: tl.constexpr):
+    """AMD deals programs out to its chiplets in turn, and each has its own L2: give each a run of neighbours."""
+    chiplet = program % CHIPLETS
+    return chiplet * (count // CHIPLETS) + tl.minimum(chiplet, count % CHIPLETS) + program // CHIPLETS

@@ -1,0 +1,52 @@
+"""Which tile a product gets: the user's tuning file, else fixed rules. Nothing is searched on first use."""
+
+import functools
+
+import torch
+
+from moe_layer.kernels import portable
+from moe_layer.kernels.gemm import Shape, Tile
+from moe_layer.kernels.launch import Card, next_power_of_2
+
+
+@functools.cache
+def choose_tile(backend: str, shape: Shape, card: Card) -> Tile:
+    return default_tile(backend, shape, card)
+
+
+def default_tile(backend: str, shape: Shape, card: Card) -> Tile:
+    return _hopper_rule(shape) if backend == "hopper" else _portable_rule(shape, card)
+
+
+def _hopper_rule(shape: Shape) -> Tile:
+    return Tile(128, 256, 64, 4, 4, "cooperative", False, 16)
+
+
+def _portable_rule(shape: Shape, card: Card) -> Tile:
+    reduces_rows = shape.kind == "weight_grad"
+    if shape.dtype == torch.float32:
+        tile = Tile(64, 64, 32, 4, 3, "grid", False, 8)
+    elif card.has_tma:
+        # Indices loaded inside the loop take up a stage of the pipeline themselves.
+        tile = Tile(128, 256, 64, 8, 5 if reduces_rows and shape.gathered else 4, "grid", True, 8)
+    elif card.vendor == "hip":
+        tile = Tile(128, 128, 64, 8, 2, "grid", False, 8)
+    else:
+        tile = Tile(128, 128, 64, 4 if shape.kind in ("linear", "weight_grad") else 8, 4, "grid", False, 8)
+
+    def no_larger(block: int, size: int, least: int) -> int:
+        return min(block, max(next_power_of_2(size), least))
+
+    block_m = no_larger(tile.block_m, shape.a_width if reduces_rows else 2 * shape.load or tile.block_m, 32)
+    block_n = no_larger(tile.block_n, shape.columns, 32)
+    block_k = tile.block_k if reduces_rows else no_larger(tile.block_k, shape.a_width, 32)
+    warps = tile.warps if block_m * block_n >= 128 * 128 else 4
+    tile = tile._replace(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps)
+    while portable.shared_memory(tile, shape) > card.shared_memory:
+        if tile.stages > 3 or (tile.block_k == 32 and tile.stages > 2):
+            tile = tile._replace(stages=tile.stages - 1)
+        elif tile.block_n > 128 or tile.block_k == 32:
+            tile = tile._replace(block_n=tile.block_n // 2)
+        else:
+            tile = tile._replace(block_k=32)
+    return tile
