@@ -343,8 +343,9 @@ def test_the_kernel_compiles_with_wide_loads():
 
 
 @pytest.mark.gpu
-def test_a_real_vocabulary_in_several_chunks_without_a_host_wait():
-    hidden, weight, labels = problem(T=4500, H=128, V=151936, device="cuda", dtype=torch.bfloat16)
+def test_a_real_vocabulary_in_several_chunks_without_a_host_wait(monkeypatch):
+    monkeypatch.setattr(loss_module, "_KERNEL_CHUNK_BYTES", 2**27)
+    hidden, weight, labels = problem(T=1000, H=128, V=151936, device="cuda", dtype=torch.bfloat16)
     linear_cross_entropy(hidden, weight, labels)
     torch.cuda.set_sync_debug_mode("error")
     try:

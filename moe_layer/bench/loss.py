@@ -16,7 +16,7 @@ from moe_layer.bench.workloads import parse_sizes
 from moe_layer.loss import linear_cross_entropy
 
 PRESETS = {"qwen3-16k": (16384, 2048, 151936), "llama3-8k": (8192, 4096, 128256), "tiny": (512, 64, 1000)}
-_LOGIT_STD = 3.0  # a softmax about as peaked as a trained model's, which matters to a peer that filters
+_LOGIT_STD = 3.0  # a peaked softmax, which matters to a peer that filters
 
 
 @dataclass(frozen=True)

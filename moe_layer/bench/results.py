@@ -5,9 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from moe_layer.bench.cases import FLOOR
 from moe_layer.bench.timing import Kernel
+from moe_layer.checks import require
 
 FORMAT = 1
 _NESTED = ("rounds", "errors", "kernels")  # left out of the CSV
@@ -144,10 +146,16 @@ def load_json(path: Path) -> Results:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise ValueError(f"its format is {stored['format']}, and this release reads up to {FORMAT}")
-        rows = [Row(**{**row, "kernels": [Kernel(*kernel) for kernel in row["kernels"]]}) for row in stored["rows"]]
-        return Results(stored["command"], dict(stored["environment"]), rows)
+        return Results(stored["command"], dict(stored["environment"]), [_stored_row(row) for row in stored["rows"]])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} does not hold the results of `moe-layer bench --json`: {error!r}") from None
+
+
+def _stored_row(stored: dict[str, Any]) -> Row:
+    row = Row(**{**stored, "kernels": [Kernel(*kernel) for kernel in stored["kernels"]]})
+    for name in _COLUMNS:
+        require(isinstance(getattr(row, name), int | float | None), name, "a number", getattr(row, name))
+    return row
 
 
 def save_csv(results: Results, path: Path) -> None:
