@@ -1,6 +1,7 @@
 """Renders a conversation with the tokenizer's template, and finds the assistant's turns in the result."""
 
 import re
+from datetime import datetime
 from typing import Any
 
 from moe_layer.train.data.config import DataError
@@ -9,6 +10,8 @@ from moe_layer.train.monitor.display import one_line
 
 Span = tuple[int, int]  # of characters
 _MARKS_ITS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# Some templates write today's date. The same files must give the same tokens on another node, and after a resume.
+_FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "\ue000"}]
 
 
@@ -45,7 +48,7 @@ class _Conversation:
 
     def _text(self, messages: list[Message], prompt: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, tools=self._tools, tokenize=False, add_generation_prompt=prompt
+            messages, tools=self._tools, tokenize=False, add_generation_prompt=prompt, **_FIXED_DATE
         )
 
     def _render_marked(self, template: str) -> tuple[str, list[Span]]:
@@ -57,6 +60,7 @@ class _Conversation:
             chat_template=template,
             return_assistant_tokens_mask=True,
             **self._tokenizer.special_tokens_map,
+            **_FIXED_DATE,
         )
         return texts[0], spans[0]
 

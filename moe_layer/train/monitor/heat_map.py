@@ -1,6 +1,7 @@
 """The layer × expert picture, on one fixed scale, so that steps and runs can be compared by eye."""
 
 import numpy as np
+from matplotlib import colormaps
 
 COLOURS = "RdBu_r"
 OCTAVES = 2  # from a quarter of the mean load, in blue, to four times it, in red
@@ -16,8 +17,6 @@ def octaves_from_mean(loads: list[list[int]]) -> np.ndarray:
 
 def pixels(loads: list[list[int]]) -> np.ndarray:
     """RGB bytes. Drawing axes would hold up the training loop for a tenth of a second."""
-    from matplotlib import colormaps
-
     grid = octaves_from_mean(loads)
     cell = max(1, 512 // max(grid.shape))
     return colormaps[COLOURS]((grid / OCTAVES + 1) / 2, bytes=True)[..., :3].repeat(cell, 0).repeat(cell, 1)

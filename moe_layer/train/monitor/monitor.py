@@ -1,7 +1,7 @@
 """The training loop's one door to timing, metrics, wandb and the terminal."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -17,9 +17,8 @@ from moe_layer.train.monitor.clock import Mark, StepClock
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.display import Display
 from moe_layer.train.monitor.flops import flops_per_token, peak_tflops
-from moe_layer.train.monitor.metrics_file import MetricsFile
+from moe_layer.train.monitor.metrics_file import MetricsFile, Record
 from moe_layer.train.monitor.step import Job, StepInFlight
-from moe_layer.train.monitor.wandb_log import WandbLog
 
 _STEPS_BETWEEN_HEAT_MAPS = 50
 
@@ -54,16 +53,21 @@ class Monitor:
         self._clock = StepClock(device)
         self._in_flight: deque[StepInFlight] = deque()
         self._traffic: list[DispatchStats] = []  # of the step in progress
-        self._logs: list[MetricsFile | WandbLog] = []
+        self._logs: list[Callable[[Record], None]] = []
         self._display: Display | None = None
         with ExitStack() as stack:
             if rank == 0:
-                self._logs.append(metrics := MetricsFile(Path(run_dir), start_step))
+                metrics = MetricsFile(Path(run_dir), start_step)
+                self._logs.append(metrics.write)
                 stack.callback(metrics.close)
                 if wandb.enabled:
-                    self._logs.append(log := WandbLog(wandb, Path(run_dir), config or {}, resumed=start_step > 0))
+                    from moe_layer.train.monitor.wandb_log import WandbLog
+
+                    log = WandbLog(wandb, Path(run_dir), config or {}, resumed=start_step > 0)
+                    self._logs.append(log.write)
                     stack.push(lambda kind, *_: log.close(failed=kind is not None))
                 self._display = Display(steps, start_step)
+                self._logs.append(self._display.step)
                 stack.callback(self._display.close)
             self._cleanup = stack.pop_all()
 
@@ -148,8 +152,7 @@ class Monitor:
                 break
         while self._in_flight and self._in_flight[0].arrived(wait):
             step = self._in_flight.popleft()
-            if self._display:
+            if self._logs:
                 record = step.record()
-                for log in self._logs:
-                    log.write(record)
-                self._display.step(record)
+                for write in self._logs:
+                    write(record)

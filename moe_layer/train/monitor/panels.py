@@ -11,7 +11,7 @@ class Panel:
     title: str
     metrics: dict[str, str]  # key in metrics.jsonl: label
     # "layers": the metric is a list with a value for each layer. "heat map": a list of lists, layer × expert.
-    kind: Literal["lines", "layers", "heat map"] = "lines"
+    kind: Literal["lines", "dots", "layers", "heat map"] = "lines"
     share: bool = False  # the values lie between 0 and 1
     from_zero: bool = True  # False where the changes matter more than the size
 
@@ -45,6 +45,6 @@ SECTIONS = {
         Panel("Dispatch time (ms)", {"comm/dispatch_ms": "dispatch"}),
         Panel("Dispatch bytes per rank", {"comm/dispatch_bytes": "bytes"}),
         Panel("Slowest rank's lag (ms)", {"comm/lag_ms": "lag"}),
-        Panel("Slowest rank", {"comm/slowest_rank": "rank"}),
+        Panel("Slowest rank", {"comm/slowest_rank": "rank"}, "dots"),
     ),
 }

@@ -101,6 +101,9 @@ def _draw_lines(axes: Any, panel: Panel, runs: list[Run]) -> None:
             sparse = len(steps) == 1 or (key == "eval_loss" and len(steps) <= 30)
             style: Any = {"marker": "o" if sparse else "", "markersize": 3.5}
             style |= {"color": f"C{line}"} if len(runs) == 1 else {"color": "0.3", "linestyle": _DASHES[line]}
+            if panel.kind == "dots":  # names, which have no mean and no line between them
+                steps, values = (column[:: math.ceil(len(column) / _MOST_POINTS)] for column in run.series[key])
+                style |= {"marker": ".", "linestyle": ""}
             legend[label] = Line2D([], [], **style)
             axes.plot(steps, values.mean(1), **(style if len(runs) == 1 else style | {"color": f"C{number}"}))
     if len(legend) > 1:
@@ -133,8 +136,8 @@ def _scale(axes: Any, panel: Panel) -> None:
     values = values[np.isfinite(values)]
     top = values.max(initial=0)
     if any(key.endswith("_ms") for key in panel.metrics):
-        # The first steps compile, and would flatten the rest.
-        top = max(np.nanmax(line[min(2, len(line) - 1) :], initial=0) for line in lines)
+        # The first steps compile, as do those after a resume, and would flatten the rest.
+        top = max(np.percentile(np.nan_to_num(line[min(2, len(line) - 1) :]), 98) for line in lines)
         top *= 1.3 if len(panel.metrics) > 1 else 1  # room for the legend
     if panel.from_zero:
         top = top or (0.01 if panel.share else 1)

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import wandb
+
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.display import note, one_line
@@ -20,8 +22,6 @@ _SECONDS_TO_FINISH = 120.0
 
 def logged_in() -> bool:
     """Whether this machine has an account's key. Asks neither the user nor the server."""
-    import wandb
-
     return wandb.setup().settings.mode == "online" and wandb.login(prompt=False, verify=False)
 
 
@@ -29,8 +29,6 @@ class WandbLog:
     """A fault of wandb's is reported and ends the logging, not the job."""
 
     def __init__(self, config: WandbConfig, run_dir: Path, run_config: dict[str, Any], *, resumed: bool) -> None:
-        import wandb
-
         def start(mode: Literal["online", "offline"]) -> Any:
             return wandb.init(
                 mode=mode,
@@ -93,8 +91,6 @@ class WandbLog:
 
 
 def _row(record: Record) -> Record:
-    import wandb
-
     row = {}
     for key, value in record.items():
         if key == EXPERT_LOAD:

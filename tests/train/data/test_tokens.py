@@ -89,6 +89,12 @@ def test_the_targets_are_the_assistants_turns(name):
     assert encode(tokenizer, MESSAGES) == (tokenizer.apply_chat_template(MESSAGES)["input_ids"], expected)
 
 
+@pytest.mark.parametrize("name", ["plain", "marked"])
+def test_the_tokens_do_not_depend_on_the_day(name):
+    tokenizer = merging_tokenizer("{{ strftime_now('%F') }}" + TEMPLATES[name][0])
+    assert tokenizer.decode(encode(tokenizer, MESSAGES)[0]).startswith("2025-01-01<")
+
+
 def test_the_assistant_may_speak_first(tokenizer):
     assert encode(tokenizer, chat("", "Hello", "Hi", "Well")[1:])[1] == "Hello<|im_end|>Well<|im_end|>"
 
@@ -167,6 +173,6 @@ def test_a_tokenizers_own_code_is_not_run(tmp_path):
 )
 def test_published_templates(name, end):
     tokenizer = load_tokenizer(DataConfig(tokenizer=name))
-    messages = chat("Hi", "Hello there.", "Hello there.", "Café 😀")
+    messages = [{"role": "system", "content": "Be brief."}, *chat("Hi", "Hello there.", "Hello there.", "Café 😀")]
     expected = tokenizer.apply_chat_template(messages)["input_ids"]
     assert encode(tokenizer, messages) == (expected, f"Hello there.{end}Café 😀{end}")

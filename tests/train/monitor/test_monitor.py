@@ -258,6 +258,7 @@ def test_on_a_gpu_no_step_waits_and_the_figures_are_the_devices(tmp_path):
     with Monitor(tmp_path, model, device=device, steps=4, dtype=torch.bfloat16) as monitor:
         step(1, 1)  # loading a kernel waits for the device
         monitor.flush()
+        torch.stack([torch.empty(256, dtype=torch.uint8, pin_memory=True) for _ in range(8)])  # and pinning may
         began = time.perf_counter()
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from moe_layer.cli import main
-from moe_layer.train.monitor import WandbConfig, monitor, wandb_log
+from moe_layer.train.monitor import WandbConfig, monitor
 from moe_layer.train.monitor.panels import SECTIONS
 from tests.train.monitor.job import lines, train
 
@@ -170,7 +170,7 @@ def test_online_without_an_account_logs_offline_and_asks_nobody(tmp_path, server
 @pytest.mark.parametrize("status", [401, pytest.param(503, marks=pytest.mark.slow)])
 def test_a_server_that_refuses_or_is_down_does_not_stop_the_job(tmp_path, server, monkeypatch, capsys, status):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    monkeypatch.setattr(wandb_log, "_SECONDS_TO_CONNECT", 3.0)
+    monkeypatch.setattr("moe_layer.train.monitor.wandb_log._SECONDS_TO_CONNECT", 3.0)
     server.status = status
     train(tmp_path, 1, wandb=WandbConfig(mode="online"))
     assert "cannot go online" in capsys.readouterr().err
