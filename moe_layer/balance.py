@@ -43,7 +43,10 @@ def with_aux_loss(loss: Tensor, model: nn.Module, *, weight: float | Tensor = 1.
     accumulation steps. If `loss` is already this micro-batch's share of a larger mean, pass that share as `weight`.
     """
     require_tensor("loss", loss, (), FLOATS)
-    if not isinstance(weight, Tensor):
+    if isinstance(weight, Tensor):
+        require(weight.numel() == 1, "weight", "a single number", weight.shape)
+        weight = weight.detach().reshape(())
+    else:
         require(isinstance(weight, int | float) and 0 <= weight < math.inf, "weight", "finite, not negative", weight)
     ledgers = [router.ledger for router in _routers(model).values() if router.config.has_aux_loss]
     for ledger in ledgers:
@@ -108,7 +111,8 @@ def _routers(model: nn.Module) -> dict[str, Router]:
 def _current(router: Router) -> Totals:
     device = router.weight.device
     return router.ledger.current or Totals(
-        torch.zeros(router.config.num_experts + 2, dtype=torch.int64, device=device), torch.zeros(3, device=device)
+        torch.zeros(router.config.num_experts + 2, dtype=torch.int64, device=device),
+        torch.zeros(3, dtype=torch.float32, device=device),
     )
 
 

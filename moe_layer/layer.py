@@ -10,6 +10,7 @@ from moe_layer.checks import FLOATS, INDICES, require, require_one_of, require_t
 from moe_layer.config import MoEConfig
 from moe_layer.dispatcher import Dispatcher, LocalDispatcher
 from moe_layer.experts import Experts, SharedExpert
+from moe_layer.precision import is_autocast
 from moe_layer.router import Router
 from moe_layer.routing import Routing
 
@@ -70,7 +71,9 @@ class MoELayer(nn.Module):
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         require(isinstance(x, Tensor), "x", "a tensor", type(x))
-        require_tensor("x", x, (*x.shape[:-1], self.config.hidden_size), FLOATS)
+        weight = getattr(self.experts, "down_proj", None)  # a sharded or adapted one may yet be cast
+        dtypes = (weight.dtype,) if type(weight) is nn.Parameter and not is_autocast(x) else FLOATS
+        require_tensor("x", x, (*x.shape[:-1], self.config.hidden_size), dtypes)
         if x.device != self.router.weight.device:
             raise ValueError(f"x must be on {self.router.weight.device}, like the layer, got {x.device}")
         if mask is not None:

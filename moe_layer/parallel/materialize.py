@@ -77,17 +77,11 @@ class _Filler:
     def _whole(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """Lends the modules whole, unset tensors, and afterwards keeps this rank's part of each."""
         slots = list(_slots(module for module in modules if not isinstance(module, Experts)))
-        loans = {slot.tensor: self._blank(slot.tensor) for slot in slots}
-        for module, name, tensor in slots:
-            setattr(module, name, loans[tensor])
-        try:
+        with _lent(slots, self._blank):
             yield
             for slot in slots:
                 if slot.tensor in self.pending:
                     self._keep(slot, getattr(slot.module, slot.name))
-        finally:
-            for module, name, tensor in slots:
-                setattr(module, name, tensor)
 
     def _blank(self, tensor: Tensor) -> Tensor:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -113,10 +107,26 @@ def _is_unit(module: nn.Module, blocks: set[nn.Module]) -> bool:
 
 
 def _initialize(module: nn.Module, initializer: Initializer | None) -> None:
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-        reset()
-    if initializer is not None:
-        initializer(module)
+    # Drawing into a rank's part of the experts would give every rank the same ones, so they are out of reach.
+    stacks = list(_slots(child for child in module.modules() if isinstance(child, Experts)))
+    with _lent(stacks, lambda tensor: nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))):
+        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            reset()
+        if initializer is not None:
+            initializer(module)
+
+
+@contextmanager
+def _lent(slots: list[_Slot], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Puts stand-ins in the slots for a while. Tied slots share one."""
+    loans = {tensor: stand_in(tensor) for tensor in dict.fromkeys(slot.tensor for slot in slots)}
+    for module, name, tensor in slots:
+        setattr(module, name, loans[tensor])
+    try:
+        yield
+    finally:
+        for module, name, tensor in slots:
+            setattr(module, name, tensor)
 
 
 def _slots(modules: Iterable[nn.Module]) -> Iterator[_Slot]:
