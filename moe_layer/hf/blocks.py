@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_layer.autograd_state import in_backward
 from moe_layer.checks import INDICES
 from moe_layer.config import MoEConfig
 from moe_layer.experts import Experts
@@ -51,10 +52,16 @@ class SwappedBlock(MoELayer):
     family: Family
     input_jitter: float
     padding_mask: Tensor | None = None  # lent by the decoder layer for the length of its forward
+    was_masked = False  # in the decoder layer's latest forward
 
     def forward(self, x: Tensor, mask: Tensor | None = None, routing: Routing | Tensor | None = None) -> Any:
         if mask is None and self.padding_mask is not None:
             mask = self.padding_mask.to(x.device).reshape(x.shape[:-1])
+        elif mask is None and self.was_masked and self._mask_shapes_gradients() and in_backward():
+            raise RuntimeError(
+                "activation checkpointing is recomputing an MoE block without its decoder layer, which holds the "
+                "attention mask. Checkpoint whole decoder layers, as model.gradient_checkpointing_enable() does"
+            )
         if self.training and self.input_jitter > 0:
             x = x * torch.empty_like(x).uniform_(1 - self.input_jitter, 1 + self.input_jitter)
 
@@ -74,6 +81,9 @@ class SwappedBlock(MoELayer):
             routing = Routing(expert_ids, weights)
         call.also_returned = routing.weights.to(x.dtype) if also_returns == "weights" else logits
         return routing
+
+    def _mask_shapes_gradients(self) -> bool:
+        return self.config.has_aux_loss or self.config.skip_padding or self.config.capacity_factor is not None
 
     @property
     def bare_router(self) -> SwappedRouter:

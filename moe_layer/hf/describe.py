@@ -17,8 +17,13 @@ def stored_fields(name: str, block: Any, family: Family) -> dict[str, Any]:
     """The fields that the block's tensors and modules settle, and that no override can change."""
     _check_children(name, block, family)
     router, experts = getattr(block, family.router), block.experts
-    _check_router(name, router, family)
     _check_experts(name, experts)
+    _check_router(name, router, family)
+    if any("forward" in vars(module) for module in (block, router, experts)):
+        raise ValueError(
+            f"cannot swap {name}: something has replaced its forward, which would bypass our layer (a device_map over "
+            f"several devices, hub kernels or transformers' own parallelism); {_BACKEND_REMEDY}"
+        )
     activation = fused_activation(experts)
     if activation is None or getattr(experts, "has_post_expert_norm", False):
         what = "a norm after each expert" if activation else f"the activation of {type(experts).__name__}"
@@ -65,11 +70,6 @@ def _check_children(name: str, block: nn.Module, family: Family) -> None:
     for module in (block, getattr(block, family.router), block.experts):
         if hasattr(module, "get_base_layer"):
             raise ValueError(f"cannot swap {name}, which already has adapters: call hf.swap before get_peft_model")
-        if "forward" in vars(module):
-            raise ValueError(
-                f"cannot swap {name}: something has replaced its forward, which would bypass our layer (a device_map "
-                f"over several devices, hub kernels or transformers' own parallelism); {_BACKEND_REMEDY}"
-            )
 
 
 def _check_router(name: str, router: nn.Module, family: Family) -> None:

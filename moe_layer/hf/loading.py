@@ -19,7 +19,8 @@ from moe_layer.checks import FLOATS, require_one_of
 from moe_layer.hf.internals import may_go_unused
 from moe_layer.hf.pieces import Box, Piece, distinct_keys, locate
 from moe_layer.hf.ranks import failing_together
-from moe_layer.hf.skeleton import allocate, shares, skeleton
+from moe_layer.hf.skeleton import allocate, shares, skeleton, split_options
+from moe_layer.hf.swapping import swap
 
 
 def from_pretrained(
@@ -41,6 +42,7 @@ def from_pretrained(
         options: `MoEConfig` fields, as for `swap`, and keywords of `parallelize`.
     """
     require_one_of("dtype", dtype, (None, *FLOATS))
+    overrides, sharding = split_options(options, ep_size)
     with failing_together(ep_size is not None):
         config = AutoConfig.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
         if getattr(config, "quantization_config", None) is not None:
@@ -51,11 +53,11 @@ def from_pretrained(
         files = _Files(name_or_folder, revision)
         model = skeleton(model_class, config, dtype=dtype or config.dtype, attn_implementation=attn_implementation)
         model.name_or_path = model.config.name_or_path = str(name_or_folder)
-        pieces = _checked_pieces(model, files)
+        pieces = _checked_pieces(swap(model, **overrides), files)
         if model.can_generate() and files.find(GENERATION_CONFIG_NAME):
             model.generation_config = GenerationConfig.from_pretrained(name_or_folder, revision=revision)
 
-    allocate(model, ep_size, options, torch.device("cpu"))
+    allocate(model, ep_size, sharding, torch.device("cpu"))
     with failing_together(ep_size is not None):
         held = shares(model)
         for piece in pieces:
@@ -127,6 +129,8 @@ def _checked_pieces(model: PreTrainedModel, files: _Files) -> list[Piece]:
     state, pieces = model.state_dict(), []
     for keys in distinct_keys(model):
         found = next((by_key[key] for key in keys if key in by_key), [])
+        if not found and keys[0].endswith((".selection_bias", ".global_load")):
+            continue  # added by an override, and zero unless an earlier run saved it
         size = state[keys[0]].numel()
         if (filled := sum(piece.box.volume for piece in found)) != size:
             raise ValueError(f"{files.name} holds {filled} values for {keys[0]}, and {type(model).__name__} has {size}")

@@ -19,6 +19,9 @@ class _LendsMask(nn.Module):
     moe_blocks: tuple[SwappedBlock, ...]
 
     def forward(self, *args: Any, moe_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        for block in self.moe_blocks:
+            if block.was_masked != (moe_mask is not None):  # without masks, torch.compile sees no side effect
+                block.was_masked = moe_mask is not None
         if moe_mask is None:
             return super().forward(*args, **kwargs)
         for block in self.moe_blocks:
@@ -39,7 +42,7 @@ class _MaskFromArguments:
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
         inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if inputs is None:
+        if inputs is None or kwargs.get("moe_mask", True) is None:  # an explicit None means "no mask"
             return None
         batch, length = inputs.shape[:2]
         mask = given.get("moe_mask")

@@ -13,7 +13,6 @@ from moe_layer.checks import require, require_one_of
 from moe_layer.hf.families import CONFIG_FIELDS
 from moe_layer.hf.internals import build
 from moe_layer.hf.pieces import Box
-from moe_layer.hf.swapping import swap
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize
 
 _SHARDING_OPTIONS = tuple(
@@ -56,15 +55,13 @@ def split_options(options: dict[str, Any], ep_size: int | None) -> tuple[dict[st
     return layer_options, {name: value for name, value in options.items() if name not in layer_options}
 
 
-def allocate(model: PreTrainedModel, ep_size: int | None, options: dict[str, Any], device: torch.device) -> None:
-    """Swaps and shards a skeleton, and gives it memory. `device` is the default for an unsharded one."""
-    layer_options, sharding_options = split_options(options, ep_size)
-    swap(model, **layer_options)
+def allocate(model: PreTrainedModel, ep_size: int | None, sharding: dict[str, Any], device: torch.device) -> None:
+    """Shards a swapped skeleton, and gives it memory. `device` is the default for an unsharded one."""
     if ep_size is None:
-        materialize(model, sharding_options.get("device") or device, init_weights=False)
+        materialize(model, sharding.get("device") or device, init_weights=False)
         return
     # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype in a layer.
     dtype = model.dtype
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    parallelize(model, ep_size=ep_size, init_weights=False, **sharding_options)
+    parallelize(model, ep_size=ep_size, init_weights=False, **sharding)

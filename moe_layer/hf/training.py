@@ -1,5 +1,6 @@
 """Lets a swapped model train in a script that knows nothing of it: `labels=`, `Trainer`, PEFT."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ def prepare_for_training(model: nn.Module) -> None:
         if config.aux_loss_weight > 0:
             _silence_stock_aux_loss(holder)
         needs_updates |= blocks[0].router.ledger.needs_updates
-    if needs_updates:
+    if needs_updates or "transformers.trainer" in sys.modules:
         from moe_layer.hf.callback import install  # imports Trainer, which is slow
 
         install()

@@ -59,11 +59,13 @@ def upcycle(
     moe.generation_config = copy.deepcopy(model.generation_config)
     dense = model.state_dict()
     _check_weights(dense, moe)
+    overrides, sharding = split_options(options, ep_size)
+    swap(moe, **overrides).train(model.training)
     if model.device.type == "meta":
         require(ep_size is None, "ep_size", "None for a model on the meta device, which has no weights", ep_size)
-        return swap(moe, **split_options(options, ep_size)[0]).train(model.training)
+        return moe
 
-    allocate(moe, ep_size, options, model.device)
+    allocate(moe, ep_size, sharding, model.device)
     source = _Source(dense, num_experts, slices, noise, seed, config.initializer_range)
     for key, share in shares(moe).items():
         match = _BLOCK_KEY.fullmatch(key)
@@ -76,7 +78,7 @@ def upcycle(
         else:
             values = source.fresh(match["layer"], match["name"], share.shape)
             share.local.copy_(values[share.box.within(Box.whole(share.shape))])
-    return moe.train(model.training)
+    return moe
 
 
 @dataclasses.dataclass(frozen=True)

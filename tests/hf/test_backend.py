@@ -1,9 +1,14 @@
+import contextlib
 import dataclasses
 import functools
+import importlib
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.activations import ACT2FN
@@ -117,6 +122,47 @@ def test_fp32_weights_take_bf16_activations(act, autocast):
         y = backend.experts_forward(module, x, ids, weights)
     assert y.dtype == torch.bfloat16
     assert_match({"y": y}, {"y": module(x.float(), ids, weights)}, 0.01)
+
+
+def every_experts_class():
+    for path in sorted((Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")):
+        for name in re.findall(r"@use_experts_implementation[^@]*?\nclass (\w+)", path.read_text(encoding="utf-8")):
+            yield getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)
+
+
+def shrunk(experts_class):
+    """Built at the sizes of whichever default config of its model suits it, on the meta device, and then made small."""
+    configs = importlib.import_module(experts_class.__module__.replace(".modeling_", ".configuration_"))
+    for config_name in configs.__all__:
+        with contextlib.suppress(Exception), torch.device("meta"):
+            module = experts_class(getattr(configs, config_name)().get_text_config())
+            break
+    else:
+        return None
+    up = module.gate_up_proj if module.has_gate else module.up_proj
+    if getattr(module, "has_post_expert_norm", False) or up.ndim != 3:
+        return None
+    shapes = {"gate_up_proj": (2 * I, H), "up_proj": (I, H), "down_proj": (H, I)}
+    for name, _ in list(module.named_parameters(recurse=False)):
+        shape = shapes[name.removesuffix("_bias")]
+        shape = shape[:1] if name.endswith("_bias") else shape[:: -1 if module.is_transposed else 1]
+        setattr(module, name, nn.Parameter(torch.randn(E, *shape)))  # large, so that any clamp bites
+    module.num_experts = E
+    return module
+
+
+@pytest.mark.slow
+def test_the_backend_agrees_with_batched_mm_on_every_experts_class_that_builds_from_its_defaults(calls):
+    x, ids, weights = torch.randn(9, H), torch.rand(9, E).topk(K).indices, torch.rand(9, K)
+    classes = list(every_experts_class())
+    modules = {type(module).__name__: module for module in map(shrunk, classes) if module is not None}
+    ours, theirs = (
+        {name: ALL_EXPERTS_FUNCTIONS[implementation](module, x, ids, weights) for name, module in modules.items()}
+        for implementation in ("moe_layer", "batched_mm")
+    )
+    print(f"{len(modules)} of {len(classes)} classes, {calls.count('fused_experts')} of them fused")
+    assert len(modules) > 0.7 * len(classes) > 20
+    assert_match(ours, theirs)
 
 
 def _under_transformers_expert_parallelism(folder, settings):

@@ -118,6 +118,7 @@ def test_two_ranks_load_run_and_save(device, tmp_path):
     assert_match(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), stock.state_dict(), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests above run the kernels themselves")
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "llama4_text"])
 def test_the_kernels_match_stock_in_the_interpreter(family):

@@ -199,8 +199,14 @@ def test_unused_tensors_and_wrong_options_are_reported(tmp_path):
         hf.from_pretrained(tmp_path)
 
 
-def test_a_checkpoint_without_a_selection_bias_starts_one_at_zero(tmp_path):
+def test_a_selection_bias_starts_at_zero_unless_the_checkpoint_has_one(tmp_path):
     build("qwen3_moe").save_pretrained(tmp_path)
     model = hf.from_pretrained(tmp_path, bias_update_rate=0.01, aux_loss_weight=0.1, aux_loss_scope="global_batch")
     for _, layer in moe_layers(model):
         assert layer.router.selection_bias.tolist() == layer.router.global_load.tolist() == [0] * 8
+        layer.router.selection_bias.normal_()
+    model.save_pretrained(tmp_path / "biased")
+    reloaded = hf.from_pretrained(
+        tmp_path / "biased", bias_update_rate=0.01, aux_loss_weight=0.1, aux_loss_scope="global_batch"
+    )
+    assert_match(reloaded.state_dict(), model.state_dict(), 0)

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -6,7 +7,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from moe_layer import MoELayer, Routing, hf, routing_stats, with_aux_loss
 from moe_layer.hf import families
@@ -43,13 +46,14 @@ def test_a_swapped_model_computes_generates_and_saves_as_before(family, changes,
 @pytest.mark.parametrize("hooked_before", [False, True])
 def test_router_logits_and_the_stock_auxiliary_loss_are_as_before(family, hooked_before):
     stock, model = build(family), build(family)
+    if "router_logits" not in stock.model.can_record_outputs:
+        pytest.skip("this transformers records no router logits for the family")
     if hooked_before:
         model(**batch(), output_router_logits=True)
     hf.swap(model)
 
     def recorded(model):
-        output = model.base_model if family != "llama4_text" else model.model
-        output = output(batch()["input_ids"], output_router_logits=True, output_hidden_states=True)
+        output = model.model(batch()["input_ids"], output_router_logits=True, output_hidden_states=True)
         return dict(enumerate([*(output.get("router_logits") or ()), *output.hidden_states]))
 
     assert_match(recorded(model), recorded(stock))
@@ -110,12 +114,25 @@ def test_each_of_two_forwards_is_recomputed_with_its_own_mask(reentrant):
     assert_match(run(checkpointed(models[0], reentrant)), run(models[1]))
 
 
+@checkpointing
+def test_recomputing_a_block_without_its_mask_is_an_error(reentrant):
+    model = hf.swap(build("qwen3_moe"), aux_loss_weight=1.0)
+    block = model.model.layers[0].mlp
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="whole decoder layers"):
+        step(model, batch())
+    unmasked = {**batch(), "attention_mask": None}
+    assert_match(step(model, unmasked), step(hf.swap(build("qwen3_moe"), aux_loss_weight=1.0), unmasked))
+
+
 def test_a_mask_can_go_to_the_experts_alone_or_by_position():
     ids, mask = batch()["input_ids"], batch()["attention_mask"]
     for call in (lambda model: model(ids, moe_mask=mask), lambda model: model.model(ids, mask)):
         model = hf.swap(build("qwen3_moe"))
         call(model)
         assert [int(stats.tokens) for stats in routing_stats(model).values()] == [int(mask.sum())] * 2
+    model(ids, mask, moe_mask=None)
+    assert [int(stats.tokens) for stats in routing_stats(model).values()] == [int(mask.sum()) + mask.numel()] * 2
     with pytest.raises(ValueError, match="moe_mask"):
         model(ids, moe_mask=mask[:, 1:])
 
@@ -244,6 +261,13 @@ def test_a_block_that_we_would_not_compute_exactly_is_refused_and_nothing_is_swa
 def test_a_swap_that_cannot_be_done_says_why(family, overrides, message):
     with pytest.raises(ValueError, match=message):
         hf.swap(build(family), **overrides)
+
+
+def test_gpt_oss_in_mxfp4_is_refused():
+    model = build("gpt_oss")
+    model.model.layers[0].mlp.experts = Mxfp4GptOssExperts(model.config)
+    with pytest.raises(ValueError, match=r"quantised.*dequantize=True"):
+        hf.swap(model)
 
 
 def test_a_second_swap_is_refused():

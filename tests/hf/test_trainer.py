@@ -85,6 +85,11 @@ def test_trainer_resumes_exactly(family, tmp_path):
     assert_match(train(tmp_path / "again", 2, resume=str(tmp_path / "checkpoint-2"), **options), whole_run, 0)
 
 
+def test_a_loss_computed_outside_the_model_cannot_lose_the_balance_loss_silently(tmp_path):
+    with pytest.raises(RuntimeError, match="with_aux_loss"):
+        train(tmp_path, 4, label_smoothing_factor=0.1)
+
+
 def _train_and_resume(folder):
     whole_run = train(folder, 1, ddp_backend="gloo")
     return whole_run, train(folder / "again", 1, resume=str(folder / "checkpoint-2"), ddp_backend="gloo")
