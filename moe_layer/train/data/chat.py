@@ -1,5 +1,6 @@
 """Renders a conversation with the tokenizer's template, and finds the assistant's turns in the result."""
 
+import json
 import re
 from datetime import datetime
 from typing import Any
@@ -11,7 +12,8 @@ from moe_layer.train.monitor.display import one_line
 Span = tuple[int, int]  # of characters
 _MARKS_ITS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Some templates write today's date. The same files must give the same tokens on another node, and after a resume.
-_FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_FIXED_DATE = datetime(2025, 1, 1)
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "\ue000"}]
 
 
@@ -37,30 +39,30 @@ def render(tokenizer: Any, document: Document) -> tuple[str, list[Span]]:
 class _Conversation:
     def __init__(self, tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> None:
         self._tokenizer, self._messages, self._tools = tokenizer, messages, tools
+        template = tokenizer.get_chat_template(tools=tools)
+        self._template = _TODAY.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template)
 
     def render(self) -> tuple[str, list[Span]]:
-        template = self._tokenizer.get_chat_template(tools=self._tools)
-        if _MARKS_ITS_TURNS.search(template):
-            return self._render_marked(template)
+        if _MARKS_ITS_TURNS.search(self._template):
+            return self._render_marked()
         text = self._text(self._messages)
         turns = [index for index, message in enumerate(self._messages) if message["role"] == "assistant"]
         return text, [self._span(text, turn) for turn in turns]
 
     def _text(self, messages: list[Message], prompt: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, tools=self._tools, tokenize=False, add_generation_prompt=prompt, **_FIXED_DATE
+            messages, tools=self._tools, tokenize=False, add_generation_prompt=prompt, chat_template=self._template
         )
 
-    def _render_marked(self, template: str) -> tuple[str, list[Span]]:
+    def _render_marked(self) -> tuple[str, list[Span]]:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         texts, spans = render_jinja_template(
             conversations=[self._messages],
             tools=self._tools,
-            chat_template=template,
+            chat_template=self._template,
             return_assistant_tokens_mask=True,
             **self._tokenizer.special_tokens_map,
-            **_FIXED_DATE,
         )
         return texts[0], spans[0]
 
