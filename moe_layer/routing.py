@@ -104,19 +104,18 @@ def apply_capacity(
 ) -> tuple[Routing, Tensor]:
     """Keeps each expert's ⌈factor · real tokens · K / E⌉ heaviest pairs. Also returns how many were dropped."""
     shape = routing.expert_ids.shape
-    numerator, denominator = _exact_ratio(factor)
+    numerator, denominator = _exact_ratio(factor, num_experts)
     capacity = -(-numerator * shape[1] * real_tokens // (denominator * num_experts))
 
     live = (routing.expert_ids >= 0) & (routing.expert_ids < num_experts)
-    if mask is not None:
-        live = live & mask[:, None]
-    ids = torch.where(live, routing.expert_ids, num_experts).flatten()
+    competes = live if mask is None else live & mask[:, None]
+    ids = torch.where(competes, routing.expert_ids, num_experts).flatten()
     by_weight = routing.weights.detach().flatten().argsort(descending=True, stable=True)
     sorted_ids, by_expert = ids[by_weight].sort(stable=True)
     place = torch.arange(ids.shape[0], device=ids.device) - torch.searchsorted(sorted_ids, sorted_ids)
     fits = torch.zeros_like(ids, dtype=torch.bool).scatter(0, by_weight[by_expert], place < capacity)
 
-    kept = live & fits.view(shape)
+    kept = live & (fits.view(shape) | ~competes)
     capped = Routing(
         torch.where(kept, routing.expert_ids, -1), torch.where(kept, routing.weights, 0), max_pairs=routing.max_pairs
     )
@@ -124,6 +123,6 @@ def apply_capacity(
 
 
 @torch.compiler.assume_constant_result
-def _exact_ratio(factor: float) -> tuple[int, int]:
-    """1.1 as 11/10: in floating point ⌈1.1 · 50⌉ is 56."""
-    return Fraction(factor).limit_denominator(10**6).as_integer_ratio()
+def _exact_ratio(factor: float, num_experts: int) -> tuple[int, int]:
+    """1.1 as 11/10: in floating point ⌈1.1 · 50⌉ is 56. A factor of E already drops nothing."""
+    return Fraction(min(max(factor, 1e-6), num_experts)).limit_denominator(10**6).as_integer_ratio()

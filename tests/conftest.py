@@ -1,11 +1,15 @@
+import importlib.util
 import os
 
 import pytest
 import torch
 
+from tests.interpreter import patch_once_per_launch
+
 # Set before anything imports Triton or wandb.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
+    patch_once_per_launch()
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 torch.set_num_threads(1)  # the tests run side by side
 

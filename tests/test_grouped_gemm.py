@@ -91,9 +91,10 @@ def test_no_rows(target):
 
 @every_backend
 @pytest.mark.parametrize(("T", "K", "E"), [(1, 1, 1), (77, 3, 5), (300, 2, 130), (0, 2, 3), (33_000, 2, 3)])
-def test_permute_is_a_stable_sort(target, T, K, E):
-    if T > 1000 and target.backend == "triton" and target.device == "cpu":
-        pytest.skip("too slow for the interpreter; test_sort covers long chunks")
+def test_permute_is_a_stable_sort(target, T, K, E, monkeypatch):
+    if target.device == "cpu":
+        monkeypatch.setattr("moe_layer.kernels.sort._MAX_CHUNKS", 2)  # chunks of several blocks, at a small size
+        T = min(T, 300)
     ids = torch.randint(-1, E + 1, (T, K))
     x = torch.randn(T, 2, dtype=target.dtype)
     with poisoned_memory():

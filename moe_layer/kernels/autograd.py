@@ -10,13 +10,9 @@ from moe_layer import reference
 from moe_layer.kernels import block, products, rows, sort
 from moe_layer.kernels.block import Block, Wanted, empty_gradient
 from moe_layer.kernels.gemm import Extras, Gemm
+from moe_layer.kernels.launch import kernel_op
 from moe_layer.kernels.schedule import Groups, checked_offsets
 from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
-
-
-def _op(name: str) -> Any:
-    # The kernels read weights through their strides, so a compiler must not change those.
-    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 
 
 def _dense(tensor: Tensor | None) -> Any:
@@ -42,7 +38,7 @@ def fused_experts(
     return _experts(*inputs, expert_ids.contiguous(), num_rows, trains, *activation, pre_mul, backend)[0]
 
 
-@_op("experts")
+@kernel_op("experts")
 def _experts(
     x: Tensor,
     up: Tensor,
@@ -74,7 +70,7 @@ def _(x: Tensor, up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape), hidden, *reference.empty_permutation(expert_ids, up.shape[0], num_rows)
 
 
-@_op("experts_backward")
+@kernel_op("experts_backward")
 def _experts_backward(
     x: Tensor,
     up: Tensor,
@@ -141,7 +137,7 @@ def _checked_index(index: Tensor | None, size: int) -> Tensor | None:
     return None if index is None else torch.where((index >= 0) & (index < size), index, -1).to(torch.int32)
 
 
-@_op("grouped_gemm")
+@kernel_op("grouped_gemm")
 def _grouped(
     x: Tensor, weight: Tensor, offsets: Tensor, gather: Tensor | None, scatter: Tensor | None, backend: str
 ) -> Tensor:
@@ -151,7 +147,7 @@ def _grouped(
     return out
 
 
-@_op("grouped_gemm_weight_grad")
+@kernel_op("grouped_gemm_weight_grad")
 def _grouped_weight_grad(
     x: Tensor, dy: Tensor, weight: Tensor, offsets: Tensor, gather: Tensor | None, backend: str
 ) -> Tensor:
@@ -160,7 +156,7 @@ def _grouped_weight_grad(
     return grad
 
 
-@_op("sum_by_index")
+@kernel_op("sum_by_index")
 def _sum_by_index(values: Tensor, index: Tensor, size: int) -> Tensor:
     """index_add without atomics, so that it repeats bit for bit."""
     sorted_index, order = index.sort(stable=True)
@@ -206,28 +202,28 @@ def unpermute(sorted_rows: Tensor, permutation: Permutation, weights: Tensor | N
     return _unpermute(sorted_rows.contiguous(), permutation.pair_of_row, permutation.row_of_pair, _dense(weights))
 
 
-@_op("sort_pairs")
+@kernel_op("sort_pairs")
 def _sort(expert_ids: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, Tensor, Tensor]:
     offsets, pair_of_row, row_of_pair = sort.sort_pairs(expert_ids, num_experts, num_rows)
     return offsets, pair_of_row, row_of_pair
 
 
-@_op("permute")
+@kernel_op("permute")
 def _permute(x: Tensor, pair_of_row: Tensor, row_of_pair: Tensor) -> Tensor:
     return rows.gather_rows(x, pair_of_row, row_of_pair.shape[1])
 
 
-@_op("unpermute")
+@kernel_op("unpermute")
 def _unpermute(sorted_rows: Tensor, pair_of_row: Tensor, row_of_pair: Tensor, weights: Tensor | None) -> Tensor:
     return rows.combine(sorted_rows, row_of_pair, weights)
 
 
-@_op("gather_rows")
+@kernel_op("gather_rows")
 def _gather_rows(source: Tensor, index: Tensor, top_k: int, weights: Tensor | None) -> Tensor:
     return rows.gather_rows(source, index, top_k, weights)
 
 
-@_op("pair_dots")
+@kernel_op("pair_dots")
 def _pair_dots(tokens: Tensor, sorted_rows: Tensor, row_of_pair: Tensor) -> Tensor:
     return rows.pair_dots(tokens, sorted_rows, row_of_pair)
 

@@ -40,6 +40,11 @@ _CHIPLETS = {"gfx942": 8, "gfx950": 8}
 _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 
 
+def kernel_op(name: str) -> Any:
+    """Registers a function that launches kernels. They read through strides, so a compiler must not change those."""
+    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     if 0 in grid:
         return

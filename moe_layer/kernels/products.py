@@ -14,14 +14,18 @@ def run(gemm: Gemm, backend: str) -> None:
         if gemm.out is not None:
             gemm.out.zero_()
         return
-    card = card_of(gemm.a.device)
+    card, family = card_of(gemm.a.device), family_for(gemm, backend)
+    run_with_tile(gemm, family, choose_tile(family, gemm.shape, card), card)
+
+
+def family_for(gemm: Gemm, backend: str) -> str:
     if backend == "hopper":
         from moe_layer.kernels.hopper import kernel
 
-        if not kernel.can_run(gemm):
-            report_fallback()
-            backend = "triton"
-    run_with_tile(gemm, backend, choose_tile(backend, gemm.shape, card), card)
+        if kernel.can_run(gemm):
+            return "hopper"
+        report_fallback()
+    return "triton"
 
 
 def run_with_tile(gemm: Gemm, backend: str, tile: Tile, card: Card) -> None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.launch import cdiv, launch, next_power_of_2
+from moe_layer.kernels.launch import cdiv, kernel_op, launch, next_power_of_2
 from moe_layer.kernels.spec import Choice, ChoiceRule
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
@@ -27,11 +27,11 @@ def _blocking(logits: Tensor, segments: int) -> tuple[int, int, tuple[int, int, 
     """Tokens and programs per segment, and the kernels' E, EXPERTS and BLOCK."""
     T, E = logits.shape
     experts = next_power_of_2(E)
-    block = min(max(2048 // experts, 1), 64)
+    block = min(max(1024 // experts, 1), 64)
     return T // segments, cdiv(T // segments, block), (E, experts, block)
 
 
-@torch.library.custom_op("moe_layer::choose", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+@kernel_op("choose")
 def _choose(
     logits: Tensor,
     selection_bias: Tensor | None,
@@ -46,12 +46,18 @@ def _choose(
     top_groups: int,
     skip_padding: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The last result is [S, E + 2]: the sums of probabilities, of squared log-sum-exps and of entropies."""
     rule = ChoiceRule(top_k, sigmoid, choose_on_scores, normalize, scale, num_groups, top_groups, skip_padding)
+    return route(logits, selection_bias, mask, segments, rule)
+
+
+def route(
+    logits: Tensor, selection_bias: Tensor | None, mask: Tensor | None, segments: int, rule: ChoiceRule
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Ids, weights, loads, and [S, E + 2] sums: of probabilities, of squared log-sum-exps and of entropies."""
     length, programs, constants = _blocking(logits, segments)
-    ids, weights, load, sums = _empty_results(logits, top_k, segments, programs)
-    arguments = (logits, selection_bias, mask, ids, weights, load, sums, length, rule, *constants, next_power_of_2(top_k))
-    launch(moe_route, (segments * programs,), logits.device, *arguments)
+    ids, weights, load, sums = _empty_results(logits, rule.top_k, segments, programs)
+    arguments = (logits, selection_bias, mask, ids, weights, load, sums, length, rule, *constants)
+    launch(moe_route, (segments * programs,), logits.device, *arguments, next_power_of_2(rule.top_k))
     return ids, weights, load.sum(1), sums.sum(1)
 
 
@@ -61,8 +67,7 @@ def _empty_results(logits: Tensor, top_k: int, *leading: int) -> tuple[Tensor, T
     return ids, logits.new_empty(T, top_k), load, logits.new_empty(*leading, E + 2)
 
 
-@torch.library.custom_op("moe_layer::choose_backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
-def _choose_backward(
+def route_backward(
     logits: Tensor,
     mask: Tensor | None,
     ids: Tensor,
@@ -79,6 +84,9 @@ def _choose_backward(
     options = (ids.shape[1], sigmoid, normalize, scale)
     launch(moe_route_backward, (segments * programs,), logits.device, *tensors, length, *options, *constants)
     return grad
+
+
+_choose_backward = kernel_op("choose_backward")(route_backward)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -7,11 +7,15 @@ import torch
 from moe_layer.kernels import portable
 from moe_layer.kernels.gemm import Shape, Tile
 from moe_layer.kernels.launch import Card, next_power_of_2
+from moe_layer.kernels.tuning import store
 
 
 @functools.cache
 def choose_tile(backend: str, shape: Shape, card: Card) -> Tile:
-    return default_tile(backend, shape, card)
+    return _tuned(card).get((backend, shape)) or default_tile(backend, shape, card)
+
+
+_tuned = functools.cache(store.load)
 
 
 def default_tile(backend: str, shape: Shape, card: Card) -> Tile:

@@ -54,11 +54,10 @@ def assert_matches_by_expert(target, inputs, experts):
     assert_close(got, totals, target.tolerance)
 
 
-@large
 @on_gpu
 @pytest.mark.filterwarnings("error:moe_layer uses its slower")
 @pytest.mark.parametrize("T", [128, 1024])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in MODELS])
 def test_real_sizes(target, model, T):
     assert_matches_by_expert(target, make_inputs(target, T, **MODELS[model]), range(MODELS[model]["E"]))
 
@@ -89,7 +88,7 @@ def test_more_than_2_to_the_31_weight_elements(target):
 def test_changing_token_counts_compile_little(target, monkeypatch):
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
-    inputs = make_inputs(target, 4096, 256, 128, 8, 2)
+    inputs = make_inputs(target, 4096, 384, 128, 8, 2)  # a width that no other test has compiled
     for T in [1, 4096, *torch.randint(1, 4097, (198,)).tolist()]:
         sliced = inputs | {name: inputs[name][:T] for name in ("x", "weights", "expert_ids")}
         step(target, sliced, sliced["x"].detach())
@@ -170,3 +169,22 @@ def test_launches_on_the_tensors_card(target):
     target = target._replace(device="cuda:1")
     assert_matches_oracle(target, make_inputs(target))
     assert torch.cuda.current_device() == 0
+
+
+@on_gpu
+def test_products_report_their_work_to_tritons_profiler(target):
+    reports = {}
+
+    def listen(metadata):
+        report = metadata.get()
+        reports[report["name"]] = report
+
+    T, H, I, E, K = 70, 128, 128, 4, 2
+    inputs = make_inputs(target, T, H, I, E, K)
+    triton.knobs.runtime.launch_enter_hook.add(listen)
+    try:
+        step(target, inputs, inputs["x"].detach())
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(listen)
+    assert sum(report.get("flops16", 0) for report in reports.values()) == 18 * T * K * H * I
+    assert reports["moe_down"]["bytes"] == 2 * (T * K * (I + H) + E * H * I)

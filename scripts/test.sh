@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# scripts/test.sh [PYTEST ARGUMENTS]   Runs ruff, mypy and the tests. --slow adds the slow tier.
+# VERSIONS=oldest runs the tests alone, on the oldest supported torch, Triton and transformers.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+use_environment dev "${VERSIONS:-current}"
+cd "$root"
+
+if [ "${VERSIONS:-current}" = current ]; then
+  ruff check .
+  ruff format --check .
+  mypy
+fi
+exec pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"

@@ -1,0 +1,66 @@
+"""Compiles the kernels for cards that are not here. Runs in a process of its own, where the interpreter is off."""
+
+import sys
+
+import torch
+
+from moe_layer.kernels import products, router, rows
+from moe_layer.kernels.launch import Card, dry_run
+from moe_layer.kernels.offline import compile_for
+from moe_layer.kernels.spec import Activation, ChoiceRule
+from moe_layer.kernels.tiles import default_tile
+from moe_layer.kernels.tuning.search import Problem, products_of
+
+CARDS = {
+    "sm_80": Card("A100", "cuda", 80, 108, 163 * 1024),
+    "sm_86": Card("RTX 3090", "cuda", 86, 82, 99 * 1024),
+    "sm_90": Card("H100", "cuda", 90, 132, 227 * 1024),
+    "gfx942": Card("MI300X", "hip", "gfx942", 304, 64 * 1024, 8),
+}
+PROBLEMS = {
+    "qwen3": Problem(16384, 2048, 768, 128, 8),
+    "llama4": Problem(8192, 5120, 8192, 16, 1, pre_mul=True, transposed=True),
+    "gpt-oss": Problem(4096, 2880, 2880, 32, 4, torch.float16, Activation("clamped_swiglu", 7.0, True), False, True, True),
+    "ragged": Problem(70, 328, 200, 4, 2, activation=Activation("relu2"), pre_mul=True, bias=True),
+    "float32": Problem(4096, 1024, 512, 8, 2, torch.float32, Activation("geglu")),
+}
+
+
+def block_launches(card, backend, problem, changes):
+    def run(gemm):
+        if backend == "hopper":
+            from moe_layer.kernels.hopper.kernel import can_run
+
+            assert can_run(gemm), f"{gemm.name} would fall back"
+        products.run_with_tile(gemm, backend, default_tile(backend, gemm.shape, card)._replace(**changes), card)
+
+    with dry_run(card) as launches:
+        products_of(problem, torch.device("meta"), run)
+    return launches
+
+
+def other_launches(card):
+    x, weights = torch.empty(64, 256, device="meta").bfloat16(), torch.empty(64, 2, device="meta")
+    index, logits = weights.int(), torch.empty(64, 24, device="meta")
+    with dry_run(card) as launches:
+        rows.gather_rows(x, index.flatten(), 2, weights)
+        rows.pair_dots(x, x, index)
+        rows.group_sums(x, index.flatten(), index.flatten(), 2, weights)
+        rule = ChoiceRule(2, True, True, True, 2.5, 2, 1, True)
+        ids, chosen, _, sums = router.route(logits, logits[0], x[:, 0].bool(), 1, rule)
+        router.route_backward(logits, None, ids, chosen, chosen, sums, False, True, 1.0)
+    return launches
+
+
+def main(card_name, backend, problem=None, schedule=None):
+    card = CARDS[card_name]
+    changes = {"pingpong": {"block_m": 128, "block_n": 128, "stages": 4}, "cooperative": {"block_m": 128}}.get(schedule, {})
+    changes |= {"schedule": schedule} if schedule else {}
+    for launch in block_launches(card, backend, PROBLEMS[problem], changes) if problem else other_launches(card):
+        kernel = compile_for(card, launch)
+        assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+        print(kernel.name)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,51 @@
+"""Every kernel compiles, with no GPU, and fits the shared memory of the card that it is for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+PRODUCTS = {f"moe_{name}" for name in ("up", "down", "dh", "dx", "dw_up", "dw_down")}
+DEFAULT_TIER = [
+    "sm_80 triton llama4",
+    "sm_86 triton qwen3",
+    "sm_90 triton qwen3",
+    "gfx942 triton gpt-oss",
+    "sm_90 hopper qwen3 cooperative",
+    "sm_90 hopper llama4 pingpong",
+]
+EVERY_CASE = [
+    *(
+        f"{card} triton {problem}"
+        for card in ("sm_80", "sm_86", "sm_90", "gfx942")
+        for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "float32")
+    ),
+    *(
+        f"sm_90 hopper {problem} {schedule}"
+        for problem in ("qwen3", "llama4", "gpt-oss", "ragged")
+        for schedule in ("cooperative", "pingpong")
+    ),
+]
+
+
+def compiled_kernels(case):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_cases", *case.split()]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return set(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case in DEFAULT_TIER else pytest.mark.slow) for case in EVERY_CASE]
+)
+def test_the_block(case):
+    assert compiled_kernels(case) >= PRODUCTS | {"moe_sort_place", "moe_tile_tables"}
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx942"])
+def test_the_router_and_the_row_kernels(card):
+    assert compiled_kernels(f"{card} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
