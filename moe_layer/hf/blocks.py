@@ -125,7 +125,7 @@ def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, inpu
 def mix_in(ours: type[nn.Module], module: nn.Module, **aliases: str | None) -> None:
     """Puts `ours` in front of the module's class. Each alias is our name for one of the module's own attributes."""
     renamed = tuple((alias, name) for alias, name in aliases.items() if name is not None and name != alias)
-    module.__class__ = _mixed_class(ours, type(module), renamed)
+    module.__class__ = _mixed_class(ours, type(module), renamed)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -11,9 +11,20 @@ from moe_layer.hf.blocks import SwappedBlock
 class BalanceCallback(TrainerCallback):
     """Calls `update_balance` after each optimizer step of a swapped model, and leaves other models alone."""
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        if args.n_gpu > 1 and _is_swapped(model):
+            raise ValueError(
+                f"Trainer would spread this swapped model over {args.n_gpu} GPUs with DataParallel, whose threads "
+                "share the routers' statistics: start the script with torchrun, or make only one GPU visible"
+            )
+
     def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        if any(isinstance(module, SwappedBlock) for module in model.modules()):
+        if _is_swapped(model):
             update_balance(model)
+
+
+def _is_swapped(model: Any) -> bool:
+    return any(isinstance(module, SwappedBlock) for module in model.modules())
 
 
 def install() -> None:

@@ -41,7 +41,7 @@ def save_pretrained(
         drop: options to leave out if the family cannot hold them: "selection_bias", "capacity_factor".
     """
     inner = (m for m in model.modules() if isinstance(m, PreTrainedModel)) if isinstance(model, nn.Module) else iter(())
-    source = next(inner, None)
+    source: Any = next(inner, None)
     require(source is not None, "model", "a transformers model", type(model))
     held = shares(source)
     require(not any(share.local.is_meta for share in held.values()), "model", "one with weights", "the meta device")

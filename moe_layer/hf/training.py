@@ -55,8 +55,8 @@ class _LossWithAux:
             labels = kwargs["labels"] if "labels" in kwargs else args[1]
             targets = labels[..., 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
             count = (targets != kwargs.get("ignore_index", -100)).sum().to(loss.device)
-            weight = count / torch.as_tensor(kwargs["num_items_in_batch"], device=loss.device).reshape(())
-        return with_aux_loss(loss.reshape(()), self.blocks, weight=weight).reshape(loss.shape)
+            weight = count / torch.as_tensor(kwargs["num_items_in_batch"], device=loss.device)
+        return with_aux_loss(loss, self.blocks, weight=weight)
 
 
 def _silence_stock_aux_loss(model: PreTrainedModel) -> None:

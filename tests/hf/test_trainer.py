@@ -90,6 +90,12 @@ def test_a_loss_computed_outside_the_model_cannot_lose_the_balance_loss_silently
         train(tmp_path, 4, label_smoothing_factor=0.1)
 
 
+def test_data_parallel_threads_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="torchrun"):
+        train(tmp_path, 2)
+
+
 def _train_and_resume(folder):
     whole_run = train(folder, 1, ddp_backend="gloo")
     return whole_run, train(folder / "again", 1, resume=str(folder / "checkpoint-2"), ddp_backend="gloo")
