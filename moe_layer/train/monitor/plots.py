@@ -50,7 +50,7 @@ def draw_report(runs: list[Run]) -> Figure:
         sections.pop("Communication", None)  # one rank
     heights = [math.ceil(len(cells) / _COLUMNS) for cells in sections.values()]
     figure = Figure(figsize=(3.3 * _COLUMNS, 2.6 * sum(heights) + 0.4), layout="constrained")
-    header, *rows = figure.subfigures(len(sections) + 1, height_ratios=[0.15, *heights])
+    header, *rows = figure.subfigures(len(sections) + 1, height_ratios=[0.15, *heights], squeeze=False)[:, 0]
     if len(runs) == 1:
         header.text(0.004, 0.5, runs[0].name, fontsize=14, fontweight="bold", va="center")
     else:

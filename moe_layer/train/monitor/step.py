@@ -92,7 +92,7 @@ class StepInFlight:
         return record | routing_metrics(copied[len(self._on_device) :], self._experts, with_loads=self._with_loads)
 
 
-def _speed(by_rank: dict[str, Tensor], tokens: int, job: Job) -> Record:
+def _speed(by_rank: dict[str, Tensor], tokens: float, job: Job) -> Record:
     times = {name: by_rank[name].mean().item() for name in ("step", *PHASES, "dispatch")}
     per_rank = tokens / max(times["step"] / 1e3, 1e-9) / job.world_size
     tflops = per_rank * job.flops_per_token / 1e12

@@ -112,6 +112,13 @@ def test_batches_and_their_counts_do_not_depend_on_the_layout(load, chat_file, w
         assert sum(micro.tokens for micro in micro_batches) == tokens
 
 
+@pytest.mark.parametrize("file", ["text_file", "chat_file"])
+def test_the_count_of_targets_is_right_where_documents_are_cut(load, request, file):
+    data = load(request.getfixturevalue(file), seq_len=16, global_batch_size=1)
+    for batch in map(data.batch, range(1, 60)):
+        assert batch.targets == (batch.micro_batches[0].labels != IGNORED).sum()
+
+
 def test_the_order_follows_the_seed_and_the_epoch_but_the_held_out_set_does_not(load, text_file):
     one, again, other = (load(text_file, global_batch_size=1, eval_fraction=0.2, seed=seed) for seed in (1, 1, 2))
     again.batch(500)
