@@ -1,7 +1,7 @@
 """The router: tokens in, a `Routing` out, with the balancing losses attached."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -107,7 +107,7 @@ class Router(nn.Module):
         aux_loss = None
         if choice is None:
             load = count_pairs(ids if mask is None else torch.where(mask[:, None], ids, -1), config.num_experts)
-            sums = torch.zeros(3, device=ids.device)
+            sums = torch.zeros(3, dtype=torch.float32, device=ids.device)
         else:
             load = choice.load
             load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
@@ -130,6 +130,14 @@ class Router(nn.Module):
         """Keeps the selection bias in fp32: in bf16, 1.0 + 0.001 is 1.0."""
         exact = self.selection_bias
         super()._apply(fn, recurse)
-        if exact is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
-            setattr(self, self.selection_bias_key, exact.to(self.selection_bias.device, torch.float32))
+        self._restore_fp32_bias(exact)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """With `assign=True` the bias would take the checkpoint's dtype."""
+        super()._load_from_state_dict(*args, **kwargs)
+        self._restore_fp32_bias(self.selection_bias)
+
+    def _restore_fp32_bias(self, values: Tensor | None) -> None:
+        if values is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
+            setattr(self, self.selection_bias_key, values.to(self.selection_bias.device, torch.float32))

@@ -126,7 +126,7 @@ def test_fp32_weights_take_bf16_activations(act, autocast):
 
 def every_experts_class():
     for path in sorted((Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")):
-        for name in re.findall(r"@use_experts_implementation[^@]*?\nclass (\w+)", path.read_text(encoding="utf-8")):
+        for name in re.findall(r"\n@use_experts_implementation[^@]*?\nclass (\w+)", path.read_text(encoding="utf-8")):
             yield getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)
 
 
