@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib import resources
 from pathlib import Path
 from typing import cast
 
@@ -22,7 +21,8 @@ from yaml import YAMLError
 from moe_layer.train.config import Config, flatten
 from moe_layer.train.errors import JobError
 
-_PACKAGE = "moe_layer.conf"
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
 _KEYS = tuple(flatten(asdict(Config())))
 _PATHS = {"run.dir", "model.name"} | {
     f"data.{key}" for key in ("path", "eval_path", "cache_dir", "tokenizer", "chat_template", "column")
@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str]) -> Config | None:
     """None if the arguments only ask for something to be printed, as `--cfg job` does."""
     found: list[Config] = []
 
-    @hydra.main(config_path=f"pkg://{_PACKAGE}", config_name="config", version_base="1.3")
+    @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(tree: DictConfig) -> None:
         typed = OmegaConf.merge(OmegaConf.structured(Config), tree)  # again, because `+typo=1` gets past Hydra
         found.append(cast(Config, OmegaConf.to_object(typed)))
@@ -49,8 +49,7 @@ def parse(arguments: Sequence[str]) -> Config | None:
 
 
 def presets() -> list[str]:
-    files = resources.files(_PACKAGE).joinpath("model").iterdir()
-    return sorted(file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    return sorted(file.stem for file in (_CONF / "model").glob("*.yaml"))
 
 
 def _for_hydra(arguments: Sequence[str]) -> Iterator[str]:
@@ -121,6 +120,6 @@ def _explain(error: Exception) -> str:
         return str(error).split("Config search path")[0]
     key = str(cause.full_key)
     if isinstance(cause, KeyError | AttributeError) and key not in _KEYS:
-        close = difflib.get_close_matches(key, _KEYS, n=1)
+        close = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.55)
         return f"there is no setting {key}; " + (f"did you mean {close[0]}?" if close else "--cfg job lists them")
     return f"{key}: {str(cause).splitlines()[0]}"

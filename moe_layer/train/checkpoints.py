@@ -5,9 +5,9 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -34,14 +34,17 @@ class Saver:
         self._group = world.new_cpu_group()  # its collectives run beside training's
         # Unique to the job, so that a rank left over from a killed one cannot write into our folders.
         self._job = world.ask_first_rank(self._clear_scratch)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future | None = None
 
     def save(self, step: int) -> None:
         self.wait()
+        # Not dcp.async_save, which copies whole storages and fails on DTensors that are views of ZeRO's flat buffers.
+        state = _weights(self._engine) | _optimizer(self._engine)
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
         folder = self._scratch(step_folder(self._run_dir, step))
         writer = _Writer(folder, lambda: self._publish(folder, step))
-        state = _weights(self._engine) | _optimizer(self._engine)
-        self._pending = cast(Future, dcp.async_save(state, storage_writer=writer, process_group=self._group))
+        self._pending = self._thread.submit(dcp.save, copies, storage_writer=writer, process_group=self._group)
 
     def check(self) -> None:
         """Raises if the save in the background has failed."""
@@ -116,7 +119,7 @@ def _optimizer(engine: Engine) -> dict[str, Tensor]:
 
 class _Writer(dcp.FileSystemWriter):
     def __init__(self, folder: Path, on_finish: Callable[[], None]) -> None:
-        super().__init__(folder)
+        super().__init__(folder, per_thread_copy_ahead=0)  # or its thread would start CUDA on the first card
         self._on_finish = on_finish
 
     def finish(self, *args: Any, **kwargs: Any) -> None:

@@ -54,6 +54,7 @@ def _inputs(batch: MicroBatch) -> dict[str, Any]:
         "documents": Documents((batch.position_ids == 0).cumsum(1), batch.cu_seqlens) if batch.packed else None,
         # Given no mask, transformers would wait for the device to look for borders itself. Ours ignores this one.
         "attention_mask": batch.input_ids.new_ones(batch.input_ids.shape) if batch.mask is None else batch.mask,
+        "moe_mask": batch.mask,
         "use_cache": False,
         "output_router_logits": False,
     }

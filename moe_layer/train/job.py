@@ -15,7 +15,7 @@ from moe_layer.train.data import Data, load_tokenizer
 from moe_layer.train.engines import DTYPES, build_engine
 from moe_layer.train.errors import blaming_input
 from moe_layer.train.loop import Loop
-from moe_layer.train.model import FromConfig, new_model, require_even_split, resumed_model, tokenizer_source
+from moe_layer.train.model import FromConfig, files_of, new_model, require_even_split, resumed_model
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
 from moe_layer.train.world import World, stop_requests
@@ -48,14 +48,18 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
             return fixed
 
         agreed_settings(None)
-        tokenizer = load_tokenizer(config.data, default=tokenizer_source(config.model))
+        tokenizer = load_tokenizer(config.data, default=files_of(config.model, checkpoint))
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
         require_even_split(source, config.parallel.ep)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
+        if world.any(data.fingerprint != world.ask_first_rank(lambda: data.fingerprint)):
+            raise ValueError("the ranks read different data: give every node the same files under data.path")
         fixed = agreed_settings(data.fingerprint)
         if saved["step"] >= train.steps:
             if world.rank == 0:
-                print(f"{folder} is already at step {saved['step']}. Raise train.steps, or choose another run.dir.")
+                print(
+                    f"{folder} is already at step {saved['step']}. Go on with that run.dir and more train.steps."
+                )
             return
 
         engine = build_engine(source, config, world)
@@ -110,7 +114,7 @@ def _describe(model: Any, config: Config, world: World) -> list[str]:
     ways = {"a load loss": moe.aux_loss_weight, "a selection bias": moe.bias_update_rate}
     balancing = " and ".join(way for way, on in ways.items() if on) or "nothing (see moe=load_loss, moe=loss_free)"
     lines = [
-        f"Model: {model.config.architectures[0]}, {size / 1e6:,.1f}M parameters, {len(layers)} MoE layers that choose "
+        f"Model: {model.config.architectures[0]}, {size:,} parameters, {len(layers)} MoE layers that choose "
         f"{moe.top_k} of {moe.num_experts} experts, balanced by {balancing}",
         f"Engine: {config.engine.name} on {world.size} × {world.device.type}, EP {config.parallel.ep}, "
         f"{config.train.precision}",

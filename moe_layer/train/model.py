@@ -82,14 +82,15 @@ class Upcycled:
         return hf.upcycle(dense, **self.options, **self.moe, **sharding)
 
 
-def tokenizer_source(model: ModelConfig) -> str | None:
-    return None if model.name is None else str(_checkpoint_in(model.name) or os.path.expanduser(model.name))
+def files_of(model: ModelConfig, resumed: Path | None = None) -> str | None:
+    """The hub name or the folder that holds the model's config and tokenizer. None for a preset."""
+    return None if model.name is None else str(resumed or _checkpoint_in(model.name) or os.path.expanduser(model.name))
 
 
 def new_model(job: Config, tokenizer: Any) -> Source:
     """The model at step 0."""
     model, moe, seed = job.model, moe_overrides(job), job.train.seed
-    name = tokenizer_source(model)
+    name = files_of(model)
     config = _stock_config(name, model.architecture)
     if name is None:
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}

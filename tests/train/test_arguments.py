@@ -1,0 +1,160 @@
+"""The command line and the schema."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from moe_layer import MoEConfig
+from moe_layer.train.arguments import parse, presets
+from moe_layer.train.cli import main
+from moe_layer.train.config import Config, check, flatten
+from moe_layer.train.data import DataConfig, load_tokenizer
+from moe_layer.train.errors import JobError
+from moe_layer.train.model import new_model, require_even_split
+from moe_layer.train.run_folder import folder_of
+
+KEYS = flatten(dataclasses.asdict(Config()))
+
+
+def test_moe_has_every_field_of_the_layer_and_defaults_to_the_models():
+    assert dataclasses.asdict(parse([]).moe) == dict.fromkeys(field.name for field in dataclasses.fields(MoEConfig))
+
+
+def test_overrides_and_the_flags_of_deepspeeds_launcher(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = "données (2024), final/*.{txt}"
+    overrides = ["engine=deepspeed", "moe=loss_free", "moe.top_k=4", "model.config.rms_norm_eps=1e-5", "wandb.mode=off"]
+    config = parse(["--local_rank=1", *overrides, f"data.path={path}", "--local-rank", "1", "run.dir=007"])
+    assert (config.engine.name, config.engine.zero_stage) == ("deepspeed", 1)
+    assert (config.moe.top_k, config.moe.bias_update_rate, config.model.config["rms_norm_eps"]) == (4, 0.001, 1e-5)
+    assert (config.data.path, config.run.dir, config.wandb.enabled) == (path, "007", False)
+    assert not list(tmp_path.iterdir())  # Hydra leaves no folder and no log
+
+
+def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
+    assert parse(["model=owner/name-1.5B"]).model.name == "owner/name-1.5B"
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_text("architecture: olmoe\n")
+    assert parse(["--config-dir", str(tmp_path), "model=mine"]).model.architecture == "olmoe"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("+trian.steps=1", "there is no setting trian"),
+        ("+train.stepz=1", "there is no setting train.stepz; did you mean train.steps?"),
+        ("steps=1", "there is no setting steps; did you mean train.steps?"),
+        ("train.steps=many", "train.steps: Value 'many'"),
+        ("train.steps=null", "train.steps: "),
+        ("engine=zero", "Could not find 'engine/zero'"),
+        ("model=smal", "one of mixtral-8x7b, "),
+        ("model=pretrained", "model.name: "),
+        ("wandb.name=(", "cannot read 'wandb.name=('"),
+        ("fast", "cannot read 'fast'"),
+        ("train.steps=1,2", "train.steps=1,2"),
+        ("--multirun", "--multirun is not supported"),
+    ],
+)
+def test_a_bad_argument_is_one_line(capsys, arguments, message):
+    assert main([arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_hydra_full_error_gives_the_traceback(monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    with pytest.raises(JobError):
+        main(["--multirun"])
+
+
+def configured(**settings):
+    config = Config()
+    config.model.architecture = "qwen3_moe"
+    for key, value in settings.items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, value)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("train.steps", 0),
+        ("train.global_batch_size", 7),
+        ("train.micro_batch_size", 3),
+        ("train.precision", "fp16"),
+        ("train.seed", -1),
+        ("optimizer.lr", float("nan")),
+        ("optimizer.betas", [0.9]),
+        ("optimizer.schedule", "linear"),
+        ("optimizer.max_grad_norm", 0),
+        ("parallel.timeout", 0),
+        ("parallel.max_rows", 10),
+        ("checkpoint.keep", 0),
+        ("engine.zero_stage", 2),
+        ("model.name", "a/b"),
+        ("model.upcycle", True),
+        ("run.dir", ""),
+        ("wandb.mode", "on"),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_key(key, value):
+    check(configured(), 2)
+    with pytest.raises(ValueError, match=key):
+        check(configured(**{key: value}), 2)
+
+
+def test_help_teaches_only_settings_that_exist(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse(["--help"])
+    text = capsys.readouterr().out
+    taught = set(re.findall(r"\b([a-z]+\.[a-z_]+)=", text))
+    assert {"data.path", "parallel.ep", "run.dir"} <= taught <= KEYS.keys() | {"config.num_hidden_layers"}
+    assert all(preset in text for preset in presets())
+
+
+def test_the_manual_describes_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    assert [key for key in KEYS if f"`{key}`" not in manual and not key.startswith(("moe.", "data.", "wandb."))] == []
+
+
+def test_the_default_folder_follows_the_settings():
+    assert folder_of(configured()) == folder_of(configured()) != folder_of(configured(**{"train.seed": 1}))
+
+
+@pytest.mark.parametrize(
+    ("preset", "billions"),
+    [("tiny", 0.001), ("tiny-llama4", 0.001), ("small", 0.054), ("qwen3-30b-a3b", 30.532), ("mixtral-8x7b", 46.703)],
+)
+def test_presets_build(preset, billions):
+    model = new_model(parse([f"model={preset}"]), load_tokenizer(DataConfig())).build()
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 3) == billions
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.config": {"hiden_size": 8}}, "there is no setting model.config.hiden_size"),
+        ({"model.config": {"hidden_size": "wide"}}, "hidden_size"),
+        ({"model.architecture": "qwen9"}, "model.architecture must be"),
+        ({"model.architecture": "llama"}, "has no experts: set model.upcycle=true"),
+        ({"model.architecture": None, "model.name": "/no/such/folder"}, "model.name=/no/such/folder"),
+    ],
+)
+def test_a_bad_model_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        require_even_split(new_model(configured(**settings), load_tokenizer(DataConfig())), 1)
+
+
+def test_a_config_that_asks_for_transformers_load_loss_gets_ours():
+    fields = {
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.03,
+        "num_experts_per_tok": 2,
+        "num_hidden_layers": 3,
+    }
+    source = new_model(configured(**{"model.config": fields}), load_tokenizer(DataConfig()))
+    assert source.moe["aux_loss_weight"] == pytest.approx(0.02)

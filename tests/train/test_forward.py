@@ -1,0 +1,138 @@
+"""Packed rows give the loss and the gradients of their documents taken one by one through the stock model."""
+
+import copy
+import functools
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from moe_layer import hf
+from moe_layer.cli import main as moe_layer_command
+from moe_layer.train import attention
+from moe_layer.train.data import MicroBatch
+from moe_layer.train.forward import attach_loss, compile_dense_parts
+from tests.hf import tiny
+
+PACKED, UNPACKED = [5, 1, 10, 13, 3], [16, 16]  # the last of PACKED is padding
+OPTIONS = {
+    "mixtral": {"sliding_window": 4},
+    "gpt_oss": {"sliding_window": 4},
+    "granitemoe": {"logits_scaling": 3.0},
+}
+
+
+def batch_of(lengths, rows=2):
+    input_ids = torch.randint(1, 50, (sum(lengths),))
+    labels = torch.where(torch.rand(len(input_ids)) < 0.2, -100, input_ids.roll(-1))
+    mask = torch.ones_like(input_ids, dtype=torch.bool)
+    if padded := len(lengths) > rows:
+        mask[-lengths[-1] :], labels[-lengths[-1] :] = False, -100
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    borders = torch.tensor([0, *lengths]).cumsum(0).int()
+    input_ids, labels, positions, mask = (each.view(rows, -1) for each in (input_ids, labels, positions, mask))
+    counts = int(mask.sum()), int((labels >= 0).sum())
+    return MicroBatch(input_ids, labels, positions, mask if padded else None, borders, max(lengths), *counts)
+
+
+def one_by_one(model, batch):
+    ids, labels = batch.input_ids.flatten(), batch.labels.flatten()
+    return sum(
+        F.cross_entropy(model(ids[None, start:end]).logits[0].float(), labels[start:end], reduction="sum")
+        for start, end in pairwise(batch.cu_seqlens.tolist())
+    )
+
+
+def ours(stock, *, fused=True):
+    model = hf.swap(copy.deepcopy(stock), skip_padding=True)
+    attach_loss(model, fused=fused)
+    return model
+
+
+def errors(model, stock, batch):
+    """Relative, of the loss and of all gradients together."""
+    results = []
+    for each, loss in ((model, model(batch)), (stock, one_by_one(stock, batch))):
+        grads = torch.autograd.grad(loss, list(each.parameters()))
+        results.append((loss.detach(), torch.cat([grad.flatten().float() for grad in grads])))
+    return [float((got - want).norm() / want.norm()) for got, want in zip(*results, strict=True)]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family(family):
+    stock = tiny.build(family, **OPTIONS.get(family, {}))
+    # Linear attention has no borders, which the job warns of.
+    hybrid = "linear_attention" in (getattr(stock.config, "layer_types", None) or ())
+    for lengths in [UNPACKED] if hybrid else [UNPACKED, PACKED]:
+        assert max(errors(ours(stock), stock, batch_of(lengths))) < 1e-5
+
+
+def test_a_head_that_the_fused_loss_cannot_take_needs_the_logits():
+    stock = tiny.build("qwen3_moe")
+    stock.lm_head.bias = torch.nn.Parameter(torch.randn(stock.lm_head.out_features))
+    with pytest.raises(ValueError, match=r"train\.loss=logits"):
+        ours(stock)
+    assert max(errors(ours(stock, fused=False), stock, batch_of(PACKED))) < 1e-5
+
+
+def test_flash_attention_gets_the_right_heads_and_borders(monkeypatch):
+    calls = []
+
+    def plain_varlen(q, k, v, offsets, _, *lengths, scale, window_size):
+        calls.append(window_size)
+        documents = [[x[start:end].transpose(0, 1) for x in (q, k, v)] for start, end in pairwise(offsets.tolist())]
+        outputs = [F.scaled_dot_product_attention(*document, is_causal=True, scale=scale) for document in documents]
+        return torch.cat([output.transpose(0, 1) for output in outputs])
+
+    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    monkeypatch.setattr(attention, "_flash_applies", lambda *_: True)
+    stock = tiny.build("qwen3_moe")
+    assert stock.config.num_key_value_heads < stock.config.num_attention_heads
+    assert max(errors(ours(stock), stock, batch_of(PACKED))) < 1e-5
+    assert set(calls) == {(-1, 0)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flash_attention_on_the_gpu(compiled):
+    """Against the dense mask, which fp32 takes."""
+    inputs = [torch.randn(2, 256, heads, 64, device="cuda").bfloat16().transpose(1, 2) for heads in (4, 2, 2)]
+    inputs = [each.requires_grad_() for each in inputs]
+    batch = batch_of([100, 1, 155, 250, 6]).to("cuda")
+    documents = attention.Documents((batch.position_ids == 0).cumsum(1), batch.cu_seqlens)
+    module = torch.nn.Module()
+    module.num_key_value_groups = 2
+
+    def attend(*qkv):
+        return attention.packed_attention(module, *qkv, None, documents=documents, scaling=0.2)[0]
+
+    assert attention._flash_applies(inputs[0], inputs[2])
+    got, want = (torch.compile(attend) if compiled else attend)(*inputs), attend(*(each.float() for each in inputs))
+    grad = torch.randn_like(got)
+    results = ((out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (got, want))
+    for flash, dense in zip(*results, strict=True):
+        assert (flash - dense).float().norm() / dense.float().norm() < 0.01
+
+
+def test_compiled_dense_parts_match_and_share_their_graphs(monkeypatch):
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch.nn.Module, "compile", functools.partialmethod(torch.nn.Module.compile, backend=keep))
+    torch.compiler.reset()
+    stock = tiny.build("qwen3_moe", num_hidden_layers=3)
+    model = ours(stock)
+    compile_dense_parts(model)
+    assert max(errors(model, stock, batch_of(PACKED))) < 1e-5
+    assert len(graphs) == 2  # one norm and one attention
+
+
+def test_the_training_step_benchmark_runs(capsys, tmp_path):
+    sizes = ["--model", "tiny", "--layers", "1", "--seq-len", "16", "--rounds", "1", "--steps", "1"]
+    assert moe_layer_command(["bench", "train-step", *sizes, "--no-compile", "--json", str(tmp_path / "a.json")]) == 0
+    assert "Metrics cost" in capsys.readouterr().out
+    assert '"speedup": 1.0' in (tmp_path / "a.json").read_text()

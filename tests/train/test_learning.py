@@ -1,0 +1,81 @@
+"""Whole runs on the default text, side by side: `small` through the kernels on a GPU, and `tiny` on the CPU."""
+
+from contextlib import ExitStack
+from statistics import fmean
+
+import pytest
+import torch
+
+from tests.ranks import free_port
+from tests.train.launchers import PYTHON, TRAIN, Process, metric, torchrun
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+ON_GPU = torch.cuda.is_available()
+STEPS, FEW = (400, 30) if ON_GPU else (200, 10)
+COMMON = (
+    f"model={'small' if ON_GPU else 'tiny'}",
+    f"train.steps={STEPS}",
+    f"optimizer.schedule_steps={STEPS}",
+    f"train.eval_every={STEPS // 4}",
+    "checkpoint.every=0",
+)
+SHORT = (f"train.steps={FEW}", "train.eval_every=0")
+RUNS = {
+    "unbalanced": (1,),
+    "load_loss": (1, "moe=load_loss"),
+    "loss_free": (1, "moe=loss_free"),
+    "torch": (1, *SHORT, "moe.backend=torch"),
+    "portable": (1, *SHORT, f"moe.backend={'triton' if ON_GPU else 'torch'}", "train.activation_checkpointing=true"),
+    "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Each run's folder, once it has finished. One that fails does not hide the others' results."""
+    folder = tmp_path_factory.mktemp("runs", numbered=False)
+
+    def start(name, ranks, *settings):
+        launcher = PYTHON if ranks == 1 else torchrun(ranks, free_port())
+        paths = (f"run.dir={folder / name}", f"data.cache_dir={folder / 'cache'}")
+        command = [*launcher, TRAIN, *COMMON, *settings, *paths]
+        return stack.enter_context(Process(command, folder / f"{name}.log", OMP_NUM_THREADS="1"))
+
+    def finished(name, *relaunch):
+        processes[name].finish()
+        if relaunch:
+            start(name, *relaunch).finish()
+        return folder / name
+
+    with ExitStack() as stack:
+        processes = {name: start(name, *launch) for name, launch in RUNS.items()}
+        yield finished
+
+
+@pytest.mark.parametrize("name", ["portable", "two_ranks", "unbalanced"])
+def test_the_loss_follows_the_torch_backends(runs, name):
+    got, want = metric(runs(name), "loss")[:FEW], metric(runs("torch"), "loss")
+    gap = max(abs(ours / theirs - 1) for ours, theirs in zip(got, want, strict=True))
+    print(f"{name}: loss {got[0]:.4f} to {got[-1]:.4f}, at most {gap:.1e} from the torch backend's")
+    assert gap < (0.01 if ON_GPU else 1e-5)  # bf16 and fp32
+
+
+@pytest.mark.parametrize("name", ["unbalanced", "load_loss", "loss_free"])
+def test_the_held_out_loss_falls(runs, name):
+    losses = [loss for loss in metric(runs(name), "eval_loss") if loss is not None]
+    print(f"{name}: held-out loss", *(f"{loss:.3f}" for loss in losses))
+    assert len(losses) == 4
+    assert losses == sorted(losses, reverse=True)
+
+
+@pytest.mark.parametrize("name", ["load_loss", "loss_free"])
+def test_balancing_lowers_the_imbalance(runs, name):
+    ours, without = (fmean(metric(runs(each), "routing/imbalance")[-50:]) for each in (name, "unbalanced"))
+    print(f"{name}: imbalance {ours:.2f} over the last 50 steps, and {without:.2f} without")
+    assert ours < without
+
+
+def test_one_rank_resumes_what_two_saved(runs):
+    got = metric(runs("two_ranks", 1, *SHORT, f"train.steps={FEW + 3}"), "loss")[FEW:]
+    assert got == pytest.approx(metric(runs("unbalanced"), "loss")[FEW : FEW + 3], rel=0.01 if ON_GPU else 1e-5)
