@@ -57,8 +57,8 @@ def initialize(
     """
     layers = checked_layers(model, ep_size, max_rows)
     require(isinstance(config, dict | str | os.PathLike), "config", "a dict or the path of a JSON file", config)
-    config = load_ds_config(config if isinstance(config, dict) else os.fspath(config))
-    check_config(config, options, layers)
+    settings = load_ds_config(config if isinstance(config, dict) else os.fspath(config))
+    check_config(settings, options, layers)
     check_training_objects(optimizer, lr_scheduler)
 
     device = join_ranks(model, "cpu" if get_accelerator().device_name() == "cpu" else _local_gpu())
@@ -85,7 +85,7 @@ def initialize(
         _mark(stacks, group_name)
     engine, *rest = deepspeed.initialize(
         model=model,
-        config=config,
+        config=settings,
         optimizer=optimizer,
         model_parameters=param_groups,
         lr_scheduler=lr_scheduler,
@@ -215,7 +215,7 @@ class _Engine(DeepSpeedEngine):
     def load_module_state_dict(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         self._check_layout(checkpoint.pop(_LAYOUT_KEY, None))
         state, frozen = checkpoint["module"], checkpoint.get("frozen_param_fragments")
-        stacks = {}
+        stacks: dict[Tensor, Tensor] = {}
         for prefix, marker in self.module.named_modules():
             if isinstance(marker, _Marker):
                 stacks.update({marker.stacked[name]: stack for name, stack in marker.restack(state, prefix).items()})

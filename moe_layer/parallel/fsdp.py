@@ -65,7 +65,8 @@ def parallelize(
         if mesh["dp"].size() == 1:
             unmanaged.update(experts.parameters())
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
-    for unit in [*blocks, model] if has_forward else blocks:
+    units: list[nn.Module] = [*blocks, model] if has_forward else blocks
+    for unit in units:
         _fully_shard(unit, world, compute_dtype, unmanaged)
         if compute_dtype is not None:
             unit.register_forward_pre_hook(functools.partial(_cast_inputs, compute_dtype), with_kwargs=True)

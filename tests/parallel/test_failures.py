@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moe_layer
 from moe_layer import MoELayer
-from tests.parallel.harness import CONFIG, ZERO, Case, H, Stack, assemble, local_parts, start
+from tests.parallel.harness import CONFIG, ZERO, Case, H, assemble, local_parts, start
 from tests.ranks import Failure, run_ranks
 
 BOTH_ENGINES = ["fsdp", ZERO[2]]
@@ -134,13 +134,14 @@ def test_a_rank_that_runs_out_of_batches_keeps_step_with_empty_ones():
 def train_with_no_group(launcher):
     if not launcher:
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
-    model = moe_layer.parallelize(Stack(CONFIG), ep_size=2 if launcher else 1)
+    model = moe_layer.parallelize(MoELayer(CONFIG), ep_size=2 if launcher else 1)
+    parameters = list(model.parameters())
     y = model(torch.ones(2, 3, H))
     y += 1  # in place, as residual streams often are
     y.sum().backward()
-    return dist.get_world_size(), all(parameter.grad is not None for parameter in model.parameters())
+    return dist.get_world_size(), all(parameter.grad is not None for parameter in parameters)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_default_group_is_started_when_there_is_none(ranks):
+def test_a_lone_layer_trains_with_no_group_started_and_its_output_changed_in_place(ranks):
     assert run_ranks(train_with_no_group, ranks, ranks > 1, init_group=False) == [(ranks, True)] * ranks
