@@ -131,9 +131,7 @@ def _loss_and_gradients(
     T, V = hidden.shape[0], weight.shape[0]
     if labels.device.type == "cpu":
         _check_labels(labels, V, ignore_index)
-    total, grad_hidden, grad_weight = _empty_results(
-        hidden, weight, labels, ignore_index, use_kernel, hidden_wanted, weight_wanted
-    )
+    total, grad_hidden, grad_weight = _empty_results(hidden, weight, hidden_wanted, weight_wanted)
     if T == 0:
         return total.zero_(), grad_hidden, grad_weight.zero_()
     if use_kernel:
@@ -157,13 +155,7 @@ def _loss_and_gradients(
 
 
 def _empty_results(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    ignore_index: int,
-    use_kernel: bool,
-    hidden_wanted: bool,
-    weight_wanted: bool,
+    hidden: Tensor, weight: Tensor, hidden_wanted: bool, weight_wanted: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = accumulation_dtype(hidden.dtype)
     return (
@@ -173,7 +165,7 @@ def _empty_results(
     )
 
 
-_loss_and_gradients.register_fake(_empty_results)
+_loss_and_gradients.register_fake(lambda hidden, weight, *options: _empty_results(hidden, weight, *options[-2:]))
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor, ignore_index: int, gradient_scale: float | None) -> Tensor:

@@ -11,14 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layer import linear_cross_entropy
 from moe_layer import loss as loss_module
+from tests.cases import TOLERANCE, needs_interpreter
 from tests.oracle import relative_error
 from tests.ranks import run_ranks
 
-GPU = torch.cuda.is_available()
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 TARGETS = [
     pytest.param(("cpu", "torch"), id="torch"),
-    pytest.param(("cpu", "triton"), id="interpreter", marks=pytest.mark.skipif(GPU, reason="Triton compiles here")),
+    pytest.param(("cpu", "triton"), id="interpreter", marks=needs_interpreter),
     pytest.param(("cuda", "auto"), id="gpu", marks=pytest.mark.gpu),
     pytest.param(("cuda", "torch"), id="gpu-torch", marks=pytest.mark.gpu),
 ]

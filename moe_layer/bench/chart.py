@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -12,7 +13,7 @@ from moe_layer.bench.cases import FLOOR
 from moe_layer.bench.results import Results, Row
 
 _OURS, _PEER, _INK = "#1f6fd0", "#b4bac2", "#30363d"
-_STYLE = {"text.parse_math": False, "font.size": 10, "text.color": _INK, "axes.edgecolor": _PEER}
+_STYLE: Any = {"text.parse_math": False, "font.size": 10, "text.color": _INK, "axes.edgecolor": _PEER}
 
 
 def save_chart(results: Results, path: Path) -> None:

@@ -91,7 +91,11 @@ def test_only_whole_layers_run_as_layers_and_nothing_runs_twice(monkeypatch):
     monkeypatch.setattr(block.command, "run", lambda args, cases, *_: cases)
     parser = argparse.ArgumentParser()
     block.add_arguments(parser)
-    cases = block.run(parser.parse_args(["--workloads", "tiny", "tiny", "--contenders", "liger", "triton", "--scope", "block", "layer"]))
+    cases = block.run(
+        parser.parse_args(
+            ["--workloads", "tiny", "tiny", "--contenders", "liger", "triton", "--scope", "block", "layer"]
+        )
+    )
     names = [(case.contender.name, case.scope) for case in cases]
     assert names == [("floor", "block"), ("liger", "block"), ("triton", "block"), ("triton", "layer")]
 
