@@ -1,7 +1,5 @@
 # @package _global_
 # What model=OWNER/NAME and model=FOLDER select.
-model:
-  name: ???
 train:
   seq_len: 1024
   micro_batch_size: 1

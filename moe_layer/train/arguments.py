@@ -33,19 +33,22 @@ ConfigStore.instance().store(name="moe_layer_schema", node=Config)
 
 def parse(arguments: Sequence[str]) -> Config | None:
     """None if the arguments only ask for something to be printed, as `--cfg job` does."""
-    found: list[Config] = []
+    trees: list[DictConfig] = []
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(tree: DictConfig) -> None:
-        typed = OmegaConf.merge(OmegaConf.structured(Config), tree)  # again, because `+typo=1` gets past Hydra
-        found.append(cast(Config, OmegaConf.to_object(typed)))
+        trees.append(tree)
 
     try:
         with _command_line(list(_for_hydra(arguments))):
             collect()
+        if not trees:
+            return None
+        # Checked against the schema again, because `+typo=1` gets past Hydra.
+        plain = cast(dict, OmegaConf.to_container(trees[0], throw_on_missing=True))
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
     except (HydraException, OmegaConfBaseException, MissingConfigException, YAMLError, ValueError) as error:
         raise JobError(_explain(error)) from error
-    return found[0] if found else None
 
 
 def presets() -> list[str]:

@@ -22,21 +22,21 @@ def attach_loss(model: Any, *, fused: bool = True) -> None:
             f"the fused loss takes a plain linear head, and this model has {obstacle}: set train.loss=logits"
         )
     model.set_attn_implementation(PACKED)
-    if model.get_decoder().config._attn_implementation != PACKED:
+    if _decoder(model).config._attn_implementation != PACKED:
         raise ValueError(f"{type(model).__name__} does not use transformers' attention interface, which packing needs")
     model.forward = MethodType(_fused_loss if fused else _loss_of_logits, model)
 
 
 def compile_dense_parts(model: Any) -> None:
     """Attention, norms and dense MLPs, each on its own: all layers share their graphs, and no collective is in one."""
-    decoder = model.get_decoder()
+    decoder = _decoder(model)
     for part in (*(part for layer in decoder.layers for part in layer.children()), decoder.norm):
         if not any(moe_layers(part)):
             part.compile()
 
 
 def _fused_loss(model: Any, batch: MicroBatch) -> Tensor:
-    hidden = model.get_decoder()(**_inputs(batch)).last_hidden_state
+    hidden = _decoder(model)(**_inputs(batch)).last_hidden_state
     if (divisor := getattr(model.config, "logits_scaling", 1)) != 1:  # Granite's
         hidden = hidden / divisor
     return linear_cross_entropy(hidden, model.get_output_embeddings().weight, batch.labels, reduction="sum")
@@ -45,6 +45,11 @@ def _fused_loss(model: Any, batch: MicroBatch) -> Tensor:
 def _loss_of_logits(model: Any, batch: MicroBatch) -> Tensor:
     logits = type(model).forward(model, **_inputs(batch)).logits
     return F.cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def _decoder(model: Any) -> Any:
+    """Llama 4's `get_decoder` returns the whole model."""
+    return model.model if hasattr(model, "model") else model.get_decoder()
 
 
 def _inputs(batch: MicroBatch) -> dict[str, Any]:

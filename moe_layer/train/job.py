@@ -57,9 +57,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         fixed = agreed_settings(data.fingerprint)
         if saved["step"] >= train.steps:
             if world.rank == 0:
-                print(
-                    f"{folder} is already at step {saved['step']}. Go on with that run.dir and more train.steps."
-                )
+                print(f"{folder} is already at step {saved['step']}. Go on with that run.dir and more train.steps.")
             return
 
         engine = build_engine(source, config, world)

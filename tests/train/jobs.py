@@ -23,10 +23,18 @@ from tests.ranks import Failure, run_ranks
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 if HAS_DEEPSPEED:
+    import deepspeed.ops
+
     import moe_layer.deepspeed  # noqa: F401
 
+    with contextlib.suppress(ImportError):  # what DeepSpeed would spend seconds on in every rank
+        import deepspeed.runtime.zero.muon.muon_optimizer
+    assert deepspeed.ops.__compatible_ops__
+
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="needs DeepSpeed")
+slow_deepspeed = [needs_deepspeed, pytest.mark.slow]
 ENGINES = ["fsdp", pytest.param("deepspeed", marks=needs_deepspeed)]
+ENGINES_IF_SLOW = ["fsdp", pytest.param("deepspeed", marks=slow_deepspeed)]  # where the engine matters little
 
 SMALL_MODEL = (
     "model.config.hidden_size=32",

@@ -50,14 +50,15 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
         ("train.steps=null", "train.steps: "),
         ("engine=zero", "Could not find 'engine/zero'"),
         ("model=smal", "one of mixtral-8x7b, "),
-        ("model=pretrained", "model.name: "),
+        ("model=pretrained", "set exactly one of model.name and"),
         ("wandb.name=(", "cannot read 'wandb.name=('"),
         ("fast", "cannot read 'fast'"),
         ("train.steps=1,2", "train.steps=1,2"),
         ("--multirun", "--multirun is not supported"),
     ],
 )
-def test_a_bad_argument_is_one_line(capsys, arguments, message):
+def test_a_bad_argument_is_one_line(capsys, monkeypatch, tmp_path, arguments, message):
+    monkeypatch.chdir(tmp_path)
     assert main([arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")

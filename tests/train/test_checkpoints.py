@@ -16,7 +16,7 @@ from moe_layer.parallel import global_state_dict, local_part
 from moe_layer.train import checkpoints
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
-from tests.train.jobs import ENGINES, Job, before, needs_deepspeed
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed
 
 STATEFUL = ("moe.bias_update_rate=0.01", "moe.aux_loss_weight=0.1", "moe.aux_loss_scope=global_batch")
 RANDOM = ("moe.jitter=0.1", "model.config.attention_dropout=0.1")
@@ -26,9 +26,9 @@ RANDOM = ("moe.jitter=0.1", "model.config.attention_dropout=0.1")
     "settings",
     [
         "engine=fsdp",
-        pytest.param("engine=deepspeed engine.zero_stage=0", marks=needs_deepspeed),
+        pytest.param("engine=deepspeed engine.zero_stage=0", marks=slow_deepspeed),
         pytest.param("engine=deepspeed engine.zero_stage=1 train.precision=bf16", marks=needs_deepspeed),
-        pytest.param("engine=deepspeed engine.zero_stage=2", marks=needs_deepspeed),
+        pytest.param("engine=deepspeed engine.zero_stage=2", marks=slow_deepspeed),
     ],
 )
 def test_three_steps_and_three_equal_six(tmp_path, settings):
@@ -194,6 +194,7 @@ class MakesFolder:
         return os.mkdir, (str(self.path),)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_checkpoint_cannot_run_code(job, tmp_path):
     folder, evidence = find_checkpoint(job.folder), tmp_path / "evidence"
     (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(evidence)))
@@ -215,7 +216,7 @@ def die_in_the_second_save(found):
     before(checkpoints._Writer, "finish", lambda writer, **_: die(writer))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
 def test_a_job_killed_while_saving_resumes_from_the_last_whole_checkpoint(tmp_path, finished, engine):
     job = Job(tmp_path / "run", *STATEFUL, "checkpoint.every=1", "parallel.ep=2", f"engine={engine}")
     assert job.launch(ranks=2, patch=die_in_the_second_save)[0] == Failure("died", "exit code -9")
@@ -249,7 +250,7 @@ def terminate_rank_1_in_step_2(found):
     before(Loop, "_train_step", terminate)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
 def test_sigterm_on_one_rank_saves_and_stops_all_at_that_step(tmp_path, engine):
     job = Job(tmp_path / "run", "parallel.ep=2", "checkpoint.every=0", f"engine={engine}")
     job.run(ranks=2, patch=terminate_rank_1_in_step_2)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from moe_layer.train import forward
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
-from tests.train.jobs import ENGINES, Job, before, needs_deepspeed
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed
 
 
 def known_gradients(found):
@@ -33,7 +33,7 @@ def known_gradients(found):
     "settings",
     [
         "engine=fsdp",
-        *(pytest.param(f"engine=deepspeed engine.zero_stage={stage}", marks=needs_deepspeed) for stage in (0, 1, 2)),
+        *(pytest.param(f"engine=deepspeed engine.zero_stage={stage}", marks=slow_deepspeed) for stage in (0, 1, 2)),
         pytest.param("engine=deepspeed train.precision=bf16", marks=needs_deepspeed),
     ],
 )
@@ -53,7 +53,7 @@ def nan_except_in_steps_1_and_3(found):
     forward._fused_loss = lambda *args: real_loss(*args) * (1 if now["step"] in (1, 3) else math.nan)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
 def test_a_run_of_skipped_steps_stops_the_job(tmp_path, engine):
     job = Job(tmp_path / "run", "train.steps=9", "train.max_skipped_steps=2", "parallel.ep=2", f"engine={engine}")
     assert "not finite in 2 steps in a row, up to step 5" in job.error(ranks=2, patch=nan_except_in_steps_1_and_3)
@@ -71,7 +71,7 @@ def kill_rank_1(found):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("patch", [stall_rank_1, kill_rank_1])
+@pytest.mark.parametrize("patch", [pytest.param(stall_rank_1, marks=pytest.mark.slow), kill_rank_1])
 def test_a_missing_rank_is_an_error_and_not_a_hang(tmp_path, engine, patch):
     job = Job(tmp_path / "run", "parallel.ep=2", "parallel.timeout=5", f"engine={engine}")
     survivor, _ = job.launch(ranks=2, patch=patch)
@@ -95,7 +95,7 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path):
     ("settings", "message"),
     [
         ("moe.num_experts=6 parallel.ep=4", "parallel.ep must be a divisor of moe.num_experts (6), got 4"),
-        pytest.param("moe.num_experts=6 parallel.ep=4 engine=deepspeed", "moe.num_experts (6)", marks=needs_deepspeed),
+        pytest.param("moe.num_experts=6 parallel.ep=4 engine=deepspeed", "moe.num_experts (6)", marks=slow_deepspeed),
         ("parallel.ep=3", "parallel.ep must be a divisor of the number of ranks (4), got 3"),
         ("moe.top_k=0", "moe.top_k must be an integer of at least 1, got 0"),
         ("moe.top_k=5", "top_k must be at most num_experts (4), got 5"),

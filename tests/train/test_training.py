@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from moe_layer.cli import main as moe_layer_command
 from moe_layer.train.data import Data, DataConfig, load_tokenizer
-from tests.train.jobs import ENGINES, Job, needs_deepspeed
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, needs_deepspeed, slow_deepspeed
 
 SIZES = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
 SIZES |= {"num_key_value_heads": 2, "initializer_range": 0.2}
@@ -75,10 +75,10 @@ def plain_run(tmp_path_factory):
         (1, "train.loss=logits"),
         (2, "parallel.ep=2"),
         (2, "parallel.ep=1 train.activation_checkpointing=true"),
-        (4, "parallel.ep=2 train.micro_batch_size=1"),
-        pytest.param(2, "parallel.ep=2 engine=deepspeed engine.zero_stage=0", marks=needs_deepspeed),
+        pytest.param(4, "parallel.ep=2 train.micro_batch_size=1", marks=pytest.mark.slow),
+        pytest.param(2, "parallel.ep=2 engine=deepspeed engine.zero_stage=0", marks=slow_deepspeed),
         pytest.param(2, "parallel.ep=2 engine=deepspeed train.activation_checkpointing=true", marks=needs_deepspeed),
-        pytest.param(4, "parallel.ep=2 engine=deepspeed engine.zero_stage=2", marks=needs_deepspeed),
+        pytest.param(4, "parallel.ep=2 engine=deepspeed engine.zero_stage=2", marks=slow_deepspeed),
     ],
 )
 def test_fine_tuning_equals_a_plain_loop(tmp_path, plain_run, ranks, settings):
@@ -103,7 +103,7 @@ def one_process(tmp_path_factory):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("ranks", "ep"), [(2, 2), (4, 4)])
+@pytest.mark.parametrize(("ranks", "ep"), [(2, 2), pytest.param(4, 4, marks=pytest.mark.slow)])
 def test_pretraining_with_balancing_is_the_same_in_every_layout(tmp_path, one_process, engine, ranks, ep):
     job = Job(tmp_path / "run", *LIKE_SGD, *BALANCED, "moe.bias_update_rate=0.01", f"engine={engine}")
     job.run(f"parallel.ep={ep}", "train.micro_batch_size=1", ranks=ranks)
@@ -128,7 +128,7 @@ def test_bf16_follows_fp32(tmp_path, one_process, engine):
     assert job.tensors()["model.model.layers.0.mlp.gate.selection_bias"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
 def test_an_upcycled_model_starts_at_the_dense_loss_resumes_and_exports(tmp_path, engine):
     dense = save_stock(tmp_path / "dense", LlamaConfig(**SIZES, intermediate_size=32, tie_word_embeddings=True))
     model = [f"model={tmp_path / 'dense'}", "model.upcycle=true", "moe.num_experts=8", "moe.top_k=4"]
