@@ -4,12 +4,13 @@ import math
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer import reference
 from moe_layer.backends import resolve_backend
 from moe_layer.checks import FLOATS, INDICES, require, require_int, require_one_of, require_tensor
-from moe_layer.kernels.spec import ACTIVATIONS, Activation, ExpertWeights, Permutation
+from moe_layer.kernels.spec import ACTIVATIONS, Activation, Adapter, ExpertWeights, Permutation
 from moe_layer.precision import accumulation_dtype, compute_dtype, is_autocast
 
 _MAX_PAIRS = 2**30  # row numbers are int32, with room to add a tile to them
@@ -31,6 +32,7 @@ def fused_experts(
     transposed: bool = False,
     interleaved: bool = False,
     max_pairs: int | None = None,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     """Sends each token through its K experts and sums the weighted results: [T, H] in and out.
 
@@ -43,6 +45,7 @@ def fused_experts(
         interleaved: gate and up alternate.
         max_pairs: a bound on the number of ids in [0, E), which sizes the buffers. If it is too low, the torch
             backend raises; the kernels cannot without a host wait, so the tokens left out come back as NaN.
+        adapter: low-rank updates of both matrices, applied without merging.
     """
     require_one_of("activation", activation, ACTIVATIONS)
     require(0 < activation_limit < math.inf, "activation_limit", "positive and finite", activation_limit)
@@ -50,6 +53,8 @@ def fused_experts(
     require(act.gated or not interleaved, "interleaved", "False for relu2, which has no gate", interleaved)
     require_tensor("x", x, ("T", "H"), FLOATS)
     experts = _checked_experts(x, ExpertWeights(gate_up_proj, down_proj, gate_up_bias, down_bias), act, transposed)
+    if adapter is not None:
+        experts = experts._replace(**_checked_adapter(x, adapter, experts)._asdict())
     rows = _checked_row_count(x, expert_ids, max_pairs)
     require_tensor("weights", weights, expert_ids.shape, FLOATS, x.device)
 
@@ -154,6 +159,20 @@ def _checked_experts(x: Tensor, stored: ExpertWeights, activation: Activation, t
         None if stored.up_bias is None else stored.up_bias.to(dtype),
         None if stored.down_bias is None else stored.down_bias.to(dtype),
     )
+
+
+def _checked_adapter(x: Tensor, adapter: Adapter, experts: ExpertWeights) -> Adapter:
+    """In the dtype of the products, with zeros that bring the rank to a multiple of 16, as tensor cores want it."""
+    require(isinstance(adapter, Adapter), "adapter", "an Adapter", type(adapter))
+    padded = []
+    for name, (a, b), weight in (("up", adapter[:2], experts.up), ("down", adapter[2:], experts.down)):
+        E, outputs, inputs = weight.shape
+        require_tensor(f"adapter.{name}_a", a, (E, "r", inputs), FLOATS, x.device)
+        require_int(f"the rank of adapter.{name}_a", a.shape[1], 1)
+        require_tensor(f"adapter.{name}_b", b, (E, outputs, a.shape[1]), FLOATS, x.device)
+        missing = -a.shape[1] % 16
+        padded += [F.pad(a.to(weight.dtype), (0, 0, 0, missing)), F.pad(b.to(weight.dtype), (0, missing))]
+    return Adapter(*(matrix.contiguous() for matrix in padded))
 
 
 def _checked_row_count(x: Tensor, expert_ids: Tensor, max_pairs: int | None) -> int:

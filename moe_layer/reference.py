@@ -27,12 +27,18 @@ def fused_experts(
     permutation = sort_pairs(expert_ids, experts.up.shape[0], rows)
     expert_of_row = _take(expert_ids.flatten(), permutation.pair_of_row)
 
-    h = _ragged_matmul(permute(x, permutation), experts.up, permutation.offsets).to(weights.dtype)
+    def project(rows: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
+        out = _ragged_matmul(rows, weight, permutation.offsets).to(weights.dtype)
+        if a is None or b is None:
+            return out
+        return out + _ragged_matmul(_ragged_matmul(rows, a, permutation.offsets), b, permutation.offsets)
+
+    h = project(permute(x, permutation), experts.up, experts.up_a, experts.up_b)
     if pre_mul:
         h = h * _take(weights.flatten(), permutation.pair_of_row)[:, None]
     if experts.up_bias is not None:
         h = h + experts.up_bias.to(h.dtype).index_select(0, expert_of_row)
-    y = _ragged_matmul(activate(h, activation).to(x.dtype), experts.down, permutation.offsets)
+    y = project(activate(h, activation).to(x.dtype), experts.down, experts.down_a, experts.down_b)
     if experts.down_bias is not None:
         y = y + experts.down_bias.to(h.dtype).index_select(0, expert_of_row)
     return unpermute(y, permutation, None if pre_mul else weights).to(x.dtype)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moe_layer import fused_experts
+from moe_layer.kernels.spec import Adapter
 from tests import oracle
 
 GPU = torch.cuda.is_available()
@@ -75,6 +76,26 @@ def make_inputs(target, T=70, H=128, I=128, E=4, K=2, *, bias=False, ids=None, *
     return inputs | options
 
 
+def assert_adapter_matches_merged_weights(target, inputs, rank, train_all=False):
+    E, H, transposed = len(inputs["down_proj"]), inputs["x"].shape[1], inputs.get("transposed")
+    width, I = inputs["gate_up_proj"][0].numel() // H, inputs["down_proj"][0].numel() // H
+    shapes = {"up_a": (rank, H), "up_b": (width, rank), "down_a": (rank, I), "down_b": (H, rank)}
+    for name, shape in shapes.items():
+        inputs[name] = (torch.randn(E, *shape) * (2 * shape[1]) ** -0.5).to(inputs["x"].detach()).requires_grad_()
+    for name in ("gate_up_proj", "down_proj"):
+        inputs[name].requires_grad_(train_all)
+
+    def unmerged(up_a, up_b, down_a, down_b, **rest):
+        return fused_experts(**rest, adapter=Adapter(up_a, up_b, down_a, down_b))
+
+    def merged(up_a, up_b, down_a, down_b, **rest):
+        for name, update in (("gate_up_proj", up_b @ up_a), ("down_proj", down_b @ down_a)):
+            rest[name] = rest[name] + (update.mT if transposed else update)
+        return oracle.experts(**rest)
+
+    assert_matches_oracle(target, inputs, unmerged, merged)
+
+
 def ids_with_group_sizes(sizes):
     ids = torch.repeat_interleave(torch.tensor(sizes))
     return ids[torch.randperm(len(ids)), None]
@@ -100,12 +121,12 @@ def assert_close(got, want, tolerance):
     assert max(errors.values()) <= tolerance, errors
 
 
-def assert_matches_oracle(target, inputs, function=fused_experts, **extra):
+def assert_matches_oracle(target, inputs, function=fused_experts, right=oracle.experts, **extra):
     """Compares the output and every gradient, and returns them."""
     dy = torch.randn(inputs["x"].shape, device=target.device, dtype=target.dtype)
     with poisoned_memory():
         got = output_and_gradients(function, inputs | extra | {"backend": target.backend}, dy)
-    assert_close(got, output_and_gradients(oracle.experts, in_float64(inputs), dy), target.tolerance)
+    assert_close(got, output_and_gradients(right, in_float64(inputs), dy), target.tolerance)
     return got
 
 

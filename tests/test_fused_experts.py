@@ -15,6 +15,7 @@ from tests.cases import (
     OTHER_DTYPES,
     TORCH,
     Target,
+    assert_adapter_matches_merged_weights,
     assert_close,
     assert_matches_oracle,
     every_backend,
@@ -58,6 +59,14 @@ def test_variants_on_widths_that_no_tile_divides(target, variant):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "moe_layer uses its slower")
         assert_matches_oracle(target, make_inputs(target, T, H, I, **VARIANTS[variant]))
+
+
+@every_backend
+@pytest.mark.parametrize(("variant", "rank"), [("plain", 16), ("llama4", 72), ("gpt-oss", 3), ("pre_mul-bias", 1)])
+def test_an_adapter_acts_as_if_merged(target, variant, rank):
+    T, H, I = (700, 328, 200) if target.device == "cuda" else (20, 40, 24)
+    inputs = make_inputs(target, T, H, I, 2, **VARIANTS[variant])
+    assert_adapter_matches_merged_weights(target, inputs, rank, train_all=variant == "gpt-oss")
 
 
 @pytest.mark.parametrize("target", OTHER_DTYPES)
@@ -191,7 +200,9 @@ def test_autocast(target, weight_dtype, input_dtype):
     want = run(target, inputs, dy)
     for name, dtype in (("x", input_dtype), ("gate_up_proj", weight_dtype), ("down_proj", weight_dtype)):
         inputs[name] = inputs[name].detach().to(dtypes[dtype]).requires_grad_()
-    got = output_and_gradients(torch.autocast(target.device, narrow)(fused_experts), inputs | {"backend": target.backend}, dy)
+    got = output_and_gradients(
+        torch.autocast(target.device, narrow)(fused_experts), inputs | {"backend": target.backend}, dy
+    )
     assert_close(got, want, 0)
     assert {name: value.dtype for name, value in got.items()} == {"y": narrow} | {
         name: inputs[name].dtype for name in got if name != "y"

@@ -42,7 +42,8 @@ def assert_matches(target, inputs, function=grouped_gemm, **right):
 
 @every_backend
 @pytest.mark.parametrize(
-    ("gather", "scatter", "transposed"), [(False, False, False), (True, False, True), (False, True, True), (True, True, False)]
+    ("gather", "scatter", "transposed"),
+    [(False, False, False), (True, False, True), (False, True, True), (True, True, False)],
 )
 def test_matches_a_loop_over_rows(target, gather, scatter, transposed):
     inputs = make_inputs(target, [3, 3, 70, 71, 71, 140], sources=33 if gather else None, transposed=transposed)
@@ -126,4 +127,6 @@ def test_permute_and_unpermute_gradients(target, weighted):
         return x * x * ((ids >= 0) * weights).sum(1, keepdim=True)
 
     dy = torch.randn_like(inputs["x"])
-    assert_close(output_and_gradients(ours, inputs, dy), output_and_gradients(naive, in_float64(inputs), dy), target.tolerance)
+    assert_close(
+        output_and_gradients(ours, inputs, dy), output_and_gradients(naive, in_float64(inputs), dy), target.tolerance
+    )

@@ -6,21 +6,23 @@
                                             dw_up    dW1 = dhᵀ·x̃
 
 With pre_mul, a = act(s·h) and nothing after it is weighted. Backward keeps h and the indices, and no [T·K, H]
-tensor; that idea is from the SonicMoE paper (arXiv 2512.14080).
+tensor; that idea is from the SonicMoE paper (arXiv 2512.14080). An adapter adds narrow products, and a tail to the
+four that run over rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_layer.kernels.gemm import Extras, Gemm, scale_parts
+from moe_layer.kernels.gemm import Extras, Gemm, Tail, scale_parts
 from moe_layer.kernels.rows import combine, group_sums, pair_dots
 from moe_layer.kernels.schedule import Groups
 from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
 
 Run = Callable[[Gemm], None]
+INPUTS = ("x", "weights", *ExpertWeights._fields)
 
 
 class Block(NamedTuple):
@@ -34,17 +36,6 @@ class Block(NamedTuple):
     pre_mul: bool
 
 
-class Wanted(NamedTuple):
-    """Which gradients to compute."""
-
-    x: bool
-    up: bool
-    down: bool
-    up_bias: bool
-    down_bias: bool
-    weights: bool
-
-
 def forward(block: Block, keep_hidden: bool, run: Run) -> tuple[Tensor, Tensor | None]:
     x, experts, weights, (offsets, pair_of_row, _), activation, pre_mul = block
     R, K = pair_of_row.shape[0], weights.shape[1]
@@ -54,48 +45,97 @@ def forward(block: Block, keep_hidden: bool, run: Run) -> tuple[Tensor, Tensor |
     extras = Extras(gather=pair_of_row, bias=experts.up_bias)
     if pre_mul:
         extras = extras._replace(pair_of_row=pair_of_row, scale=weights)
-    run(Gemm("up", "activate", groups, x, experts.up, a, extras, K, hidden, activation, pre_mul))
+    up = Gemm("up", "activate", groups, x, experts.up, a, extras, K, hidden, activation, pre_mul)
+    run(_adapted(up, experts.up_a, experts.up_b, run))
     down = Gemm("down", "linear", groups, a, experts.down, None, Extras(bias=experts.down_bias))
+    down = _adapted(down, experts.down_a, experts.down_b, run)
     return _to_tokens(down, block, None if pre_mul else weights, run), hidden
 
 
 def backward(
-    block: Block, hidden: Tensor, dy: Tensor, expert_ids: Tensor | None, wanted: Wanted, run: Run
-) -> list[Tensor | None]:
-    """The gradients in the order of `Wanted`. Each buffer is freed before the next large one is made."""
+    block: Block, hidden: Tensor, dy: Tensor, expert_ids: Tensor | None, wanted: Set[str], run: Run
+) -> dict[str, Tensor]:
+    """The `wanted` gradients, named as in `INPUTS`. Each buffer is freed before the next large one is made."""
     x, experts, weights, (offsets, pair_of_row, row_of_pair), activation, pre_mul = block
     R, K, I = pair_of_row.shape[0], weights.shape[1], experts.down.shape[2]
     groups, gathered = Groups(offsets, R), Extras(gather=pair_of_row)
     grads: dict[str, Tensor] = {}
 
-    dh = torch.empty_like(hidden) if wanted.x or wanted.up or wanted.up_bias else None
-    a = x.new_empty(R, I) if wanted.down else None
-    if dh is not None or a is not None or wanted.weights:
-        parts = weights.new_zeros(*weights.shape, scale_parts(I)) if wanted.weights else None
+    dh = torch.empty_like(hidden) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
+    a = x.new_empty(R, I) if wanted & {"down", "down_a", "down_b"} else None
+    if wanted - {"down_bias"}:
+        parts = weights.new_zeros(*weights.shape, scale_parts(I)) if "weights" in wanted else None
         extras = Extras(pair_of_row, None, experts.up_bias, pair_of_row, weights, hidden, parts)
-        run(Gemm("dh", "activation_grad", groups, dy, experts.down.mT, a, extras, K, dh, activation, pre_mul))
+        back = Gemm("dh", "activation_grad", groups, dy, experts.down.mT, a, extras, K, dh, activation, pre_mul)
+        back = _adapted(back, _transpose(experts.down_b), _transpose(experts.down_a), run)
+        run(back)
         if parts is not None:
             grads["weights"] = parts.sum(-1)
             if experts.down_bias is not None and expert_ids is not None and not pre_mul:
                 grads["weights"] += pair_dots(dy, experts.down_bias, torch.where(row_of_pair >= 0, expert_ids, -1))
-    if wanted.down_bias:
+        if a is not None:
+            down = Gemm("down", "linear", groups, a, experts.down, None)
+            grads |= _weight_grads(down, back, experts, wanted, run)
+            del down
+        del a, back
+    if "down_bias" in wanted:
         grads["down_bias"] = group_sums(dy, offsets, pair_of_row, K, None if pre_mul else weights)
-    if a is not None:
-        grads["down"] = empty_gradient(experts.down)
-        run(Gemm("dw_down", "weight_grad", groups, dy, a, grads["down"], gathered, K))
-        del a
 
     if dh is not None:
-        if wanted.up_bias:
+        if "up_bias" in wanted:
             grads["up_bias"] = group_sums(dh, offsets)
         if pre_mul and experts.up_bias is not None:
             dh *= weights.flatten()[pair_of_row, None]
-        if wanted.x:
-            grads["x"] = _to_tokens(Gemm("dx", "linear", groups, dh, experts.up.mT, None), block, None, run)
-        if wanted.up:
-            grads["up"] = empty_gradient(experts.up)
-            run(Gemm("dw_up", "weight_grad", groups, x, dh, grads["up"].mT, gathered, K))
-    return [grads.get(name) for name in Wanted._fields]
+        back = Gemm("dx", "linear", groups, dh, experts.up.mT, None)
+        back = _adapted(back, _transpose(experts.up_b), _transpose(experts.up_a), run)
+        if "x" in wanted:
+            grads["x"] = _to_tokens(back, block, None, run)
+        grads |= _weight_grads(
+            Gemm("up", "linear", groups, x, experts.up, None, gathered, K), back, experts, wanted, run
+        )
+    return grads
+
+
+def _weight_grads(forth: Gemm, back: Gemm, experts: ExpertWeights, wanted: Set[str], run: Run) -> dict[str, Tensor]:
+    """The gradients of one projection's W, A and B, from the rows that its forward and its backward take."""
+    name, grads = forth.name, {}
+
+    def outer(of: str, rows: Gemm, other: Tensor) -> None:
+        """A gathered operand must be the first, so the gradient is written transposed if that is the input."""
+        grads[of] = empty_gradient(getattr(experts, of))
+        out = grads[of].mT if rows is forth else grads[of]
+        run(Gemm(f"dw_{of}", "weight_grad", rows.groups, rows.a, other, out, Extras(rows.extras.gather), rows.top_k))
+
+    if name in wanted:
+        outer(name, *((forth, back.a) if name == "up" else (back, forth.a)))
+    if back.tail is not None and f"{name}_a" in wanted:
+        outer(f"{name}_a", forth, back.tail.a)
+    if f"{name}_b" in wanted:
+        outer(f"{name}_b", back, _narrowed(forth, getattr(experts, f"{name}_a"), run))
+    return grads
+
+
+def _adapted(gemm: Gemm, first: Tensor | None, second: Tensor | None, run: Run) -> Gemm:
+    """`gemm` as if its weights were W + second · first."""
+    if first is None or second is None:
+        return gemm
+    second = second.contiguous() if gemm.b.stride(2) == 1 else second.mT.contiguous().mT
+    return gemm._replace(tail=Tail(_narrowed(gemm, first, run), second))
+
+
+def _narrowed(gemm: Gemm, matrices: Tensor, run: Run) -> Tensor:
+    """The rows that `gemm` takes, times [E, r, depth] matrices."""
+    out = gemm.a.new_empty(gemm.groups.rows, matrices.shape[1])
+    run(
+        Gemm(
+            f"{gemm.name}_narrow", "linear", gemm.groups, gemm.a, matrices, out, Extras(gemm.extras.gather), gemm.top_k
+        )
+    )
+    return out
+
+
+def _transpose(matrices: Tensor | None) -> Tensor | None:
+    return None if matrices is None else matrices.mT
 
 
 def empty_gradient(weight: Tensor) -> Tensor:

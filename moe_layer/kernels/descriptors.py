@@ -1,9 +1,11 @@
 """How TMA sees our tensors. Each view returns a descriptor's shape, strides and box."""
 
+import triton
+import triton.language as tl
 from torch import Tensor
 
 View = tuple[list[int], list[int], list[int]]
-RAGGED_ORIGIN = 2**30
+_ORIGIN = tl.constexpr(2**30)
 
 
 def suits_tma(tensor: Tensor) -> bool:
@@ -14,13 +16,18 @@ def suits_tma(tensor: Tensor) -> bool:
 
 
 def ragged(rows: Tensor, box: list[int]) -> View:
-    """Rows, clipped by the hardware at any end that a kernel names: the layout of `triton.tools.ragged_tma`.
+    """Rows, clipped by the hardware at any end that a kernel names: the trick of `triton.tools.ragged_tma`.
 
     Coordinates [O, end, O - (end - row)] add up to `row`, as the first stride wraps around 2⁶⁴; and the third axis,
     O long, ends exactly at `end`.
     """
     stride = rows.stride(0)
-    return [0x7FFF0000, 0x7FFF0000, RAGGED_ORIGIN, rows.shape[1]], [2**34 - stride, stride, stride, 1], [1, 1, *box]
+    return [0x7FFF0000, 0x7FFF0000, _ORIGIN.value, rows.shape[1]], [2**34 - stride, stride, stride, 1], [1, 1, *box]
+
+
+@triton.jit
+def ragged_at(row, end, column):
+    return [_ORIGIN, end, row - end + _ORIGIN, column]
 
 
 def per_expert(matrices: Tensor, box: list[int]) -> View:

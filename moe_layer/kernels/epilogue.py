@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from moe_layer.kernels.activation import activate
+from moe_layer.kernels.descriptors import ragged_at
 
 
 class Patch(NamedTuple):
@@ -29,6 +30,18 @@ class Results(NamedTuple):
     out: Any
     gate: Any
     up: Any
+
+
+@triton.jit
+def result_at(patch, column, PLAN: tl.constexpr):
+    """Where a strip lies in a result's descriptor."""
+    if PLAN.kind != "weight_grad":
+        coordinates = ragged_at(patch.top, patch.end, column)
+    elif PLAN.out_transposed:
+        coordinates = [patch.expert, column, patch.top]
+    else:
+        coordinates = [patch.expert, patch.top, column]
+    return coordinates
 
 
 @triton.jit
@@ -54,7 +67,15 @@ def _cut(values, WIDTH: tl.constexpr):
 
 @triton.jit
 def finish(
-    strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr, LOAD: tl.constexpr, WIDEN: tl.constexpr
+    strips,
+    patch,
+    results,
+    extras,
+    sink,
+    PLAN: tl.constexpr,
+    STORE: tl.constexpr,
+    LOAD: tl.constexpr,
+    WIDEN: tl.constexpr,
 ):
     if PLAN.kind == "activate":
         sink = _activate(strips, patch, results, extras, sink, PLAN, STORE)
@@ -97,7 +118,15 @@ def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: t
 
 @triton.jit
 def _activation_grad(
-    strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr, LOAD: tl.constexpr, WIDEN: tl.constexpr
+    strips,
+    patch,
+    results,
+    extras,
+    sink,
+    PLAN: tl.constexpr,
+    STORE: tl.constexpr,
+    LOAD: tl.constexpr,
+    WIDEN: tl.constexpr,
 ):
     left = patch.n * PLAN.block_n
     loaded = _load_saved(extras.saved, patch, left, PLAN, LOAD)
@@ -159,7 +188,9 @@ def _activation_of(gate, up, scale, patch, column, extras, PLAN: tl.constexpr):
         bias = extras.bias + patch.expert * PLAN.width * (1 + PLAN.gated)
         gate += _bias(bias, column + patch.columns, 1 + PLAN.interleaved, PLAN)
         if PLAN.gated:
-            up += _bias(bias + (1 if PLAN.interleaved else PLAN.width), column + patch.columns, 1 + PLAN.interleaved, PLAN)
+            up += _bias(
+                bias + (1 if PLAN.interleaved else PLAN.width), column + patch.columns, 1 + PLAN.interleaved, PLAN
+            )
     return activate(gate, up, PLAN)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layer.kernels.launch import Card, cdiv
+from moe_layer.kernels.launch import Card, cdiv, next_power_of_2
 from moe_layer.kernels.schedule import Groups
 from moe_layer.kernels.spec import Activation
 
@@ -21,6 +21,13 @@ class Extras(NamedTuple):
     scale: Tensor | None = None  # the routing weights, by pair
     saved: Tensor | None = None  # what "activate" kept: its product, gate half first
     scale_grad: Tensor | None = None  # [pairs, scale_parts(I)], zeroed: each column tile adds its part
+
+
+class Tail(NamedTuple):
+    """A second, short product that goes into the same accumulator: a low-rank update, never merged."""
+
+    a: Tensor  # [R, r], in expert order
+    b: Tensor  # [E, N, r], transposed in memory if the main weights are
 
 
 class Gemm(NamedTuple):
@@ -45,6 +52,7 @@ class Gemm(NamedTuple):
     hidden: Tensor | None = None
     activation: Activation = Activation()
     pre_mul: bool = False
+    tail: Tail | None = None
 
     @property
     def shape(self) -> "Shape":
@@ -111,6 +119,7 @@ class Plan:
     pre_mul: bool
     approximate_sigmoid: bool
     precision: str
+    tail: "Plan | None"
 
     @property
     def b_transposed(self) -> bool:
@@ -129,8 +138,20 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
     tf32 = gemm.a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     out_strides = gemm.out.stride() if gemm.kind == "weight_grad" and gemm.out is not None else (1,)
     b_strides = (1,) if gemm.kind == "weight_grad" else gemm.b.stride()
-    key = (*gemm[:2], gemm.a.dtype, gemm.a.shape[1], gemm.b.shape[1], b_strides, out_strides, gemm.top_k)
-    key += (gemm.activation, gemm.pre_mul, tile, card, strip, tf32)
+    tail = None
+    if gemm.tail is not None:
+        short = tile._replace(block_k=min(tile.block_k, max(next_power_of_2(gemm.tail.a.shape[1]), 16)))
+        tail = plan_for(gemm._replace(a=gemm.tail.a, b=gemm.tail.b, top_k=1, tail=None), short, card, strip)
+    key: tuple[Any, ...] = (
+        *gemm[:2],
+        gemm.a.dtype,
+        gemm.a.shape[1],
+        gemm.b.shape[1],
+        b_strides,
+        out_strides,
+        gemm.top_k,
+    )
+    key += (gemm.activation, gemm.pre_mul, tile, card, strip, tf32, tail)
     if (plan := _plans.get(key)) is not None:
         return plan
 
@@ -169,6 +190,7 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
         # One instruction for two, with an error far below bf16's rounding.
         approximate_sigmoid=card.vendor == "cuda" and gemm.a.dtype == torch.bfloat16,
         precision="tf32" if tf32 and (card.vendor == "cuda" or card.arch == "gfx942") else "ieee",
+        tail=tail,
     )
     return _plans[key]
 
@@ -208,5 +230,6 @@ def kernel_work(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str
         row_elements = plan.width * sum(result is not None for result in results)
         if plan.kind == "activation_grad":
             row_elements += plan.hidden_width + plan.width * plan.interleaved
-    elements = rows * (plan.a_width + row_elements) + len(entries) * plan.a_width * plan.columns
-    return {"name": metadata.name, f"flops{8 * size}": 2 * rows * plan.a_width * plan.columns, "bytes": size * elements}
+    depth = plan.a_width + (plan.tail.a_width if plan.tail else 0)
+    elements = rows * (depth + row_elements) + len(entries) * depth * plan.columns
+    return {"name": metadata.name, f"flops{8 * size}": 2 * rows * depth * plan.columns, "bytes": size * elements}

@@ -40,9 +40,10 @@ _CHIPLETS = {"gfx942": 8, "gfx950": 8}
 _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 
 
-def kernel_op(name: str) -> Any:
+def kernel_op(name: str, schema: str | None = None) -> Any:
     """Registers a function that launches kernels. They read through strides, so a compiler must not change those."""
-    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+    tags = (torch.Tag.needs_exact_strides,)
+    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:

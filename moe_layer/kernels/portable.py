@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import load_ragged, store_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_layer.kernels import descriptors
-from moe_layer.kernels.epilogue import Patch, Results, finish, to_strips
+from moe_layer.kernels.descriptors import ragged_at
+from moe_layer.kernels.epilogue import Patch, Results, finish, result_at, to_strips
 from moe_layer.kernels.gemm import Gemm, Plan, Shape, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.schedule import keep_on_chiplet, locate, read_entry, tile_count
@@ -21,6 +21,8 @@ SCHEDULES = ("grid", "persistent", "flat")
 
 
 def run(gemm: Gemm, tile: Tile, card: Card) -> None:
+    if gemm.tail is not None:
+        tile = tile._replace(schedule="grid")  # only then can the tail reuse the stages' shared memory
     plan = plan_for(gemm, tile, card, strip=64 if gemm.kind == "activation_grad" else 128)
     table = table_for(gemm, tile)
     programs = (table.shape[0] - 1) * plan.tiles_per_slot
@@ -30,7 +32,7 @@ def run(gemm: Gemm, tile: Tile, card: Card) -> None:
     if tile.tma:
         operands = _described(gemm, plan, *operands)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    launch(_kernel, (programs,), gemm.a.device, *operands, gemm.extras, table, plan, **options)
+    launch(_kernel, (programs,), gemm.a.device, *operands, gemm.tail, gemm.extras, table, plan, **options)
 
 
 def shared_memory(tile: Tile, shape: Shape) -> int:
@@ -64,45 +66,51 @@ def _described(gemm: Gemm, plan: Plan, a: Tensor, b: Tensor, *results: Tensor | 
 
 
 @triton.jit(repr=kernel_name, launch_metadata=kernel_work)
-def _kernel(a, b, out, gate, up, extras, table, PLAN: tl.constexpr):
+def _kernel(a, b, out, gate, up, tail, extras, table, PLAN: tl.constexpr):
     results = Results(out, gate, up)
     tiles, program = tile_count(table, PLAN), tl.program_id(0)
     if PLAN.schedule == "grid":
         if program < tiles:  # the grid is a bound, worked out from shapes alone
-            _do_tile(a, b, results, extras, table, keep_on_chiplet(program, tiles, PLAN.chiplets), PLAN)
+            _do_tile(a, b, tail, results, extras, table, keep_on_chiplet(program, tiles, PLAN.chiplets), PLAN)
     else:
         first = keep_on_chiplet(program, tl.num_programs(0), PLAN.chiplets)
         for tile in tl.range(first, tiles, tl.num_programs(0), flatten=PLAN.schedule == "flat"):
-            _do_tile(a, b, results, extras, table, tile, PLAN)
+            _do_tile(a, b, tail, results, extras, table, tile, PLAN)
 
 
 @triton.jit
-def _do_tile(a, b, results, extras, table, tile, PLAN: tl.constexpr):
+def _do_tile(a, b, tail, results, extras, table, tile, PLAN: tl.constexpr):
     M: tl.constexpr = PLAN.block_m
     N: tl.constexpr = PLAN.block_n
-    K: tl.constexpr = PLAN.block_k
     work = locate(read_entry(table, tile, PLAN), tile, PLAN)
-    if PLAN.kind == "weight_grad":
-        top, end, depth = work.m * M, PLAN.a_width, work.end - work.start
-    else:
-        top, end, depth = work.start + work.m * M, work.end, PLAN.a_width
-        span = _span(extras.gather, top, end, M, PLAN)
+    top = work.m * M + (0 if PLAN.kind == "weight_grad" else work.start)
+    end = PLAN.a_width if PLAN.kind == "weight_grad" else work.end
 
-    product = tl.zeros((M, N), tl.float32)
-    for k in range(0, depth, K):
-        if PLAN.kind == "weight_grad":
-            a_span = _span(extras.gather, work.start + k, work.end, K, PLAN)
-            b_span = _span(None, work.start + k, work.end, K, PLAN)
-            left = tl.trans(_load_rows(a, a_span, top, M, PLAN.a_width))
-            right = _load_rows(b, b_span, work.n * N, N, PLAN.columns)
-        else:
-            left = _load_rows(a, span, k, K, PLAN.a_width)
-            right = _load_weights(b, work, k, PLAN)
-        product = tl.dot(left, right, product, input_precision=PLAN.precision)
+    product = _multiply(a, b, extras.gather, work, top, tl.zeros((M, N), tl.float32), PLAN)
+    if tail is not None:
+        TAIL: tl.constexpr = PLAN.tail
+        product = _multiply(tail.a, tail.b, None, work, top, product, TAIL)
 
     patch = Patch(work.expert, top, end, work.n, top + tl.arange(0, M), tl.arange(0, PLAN.strip))
     sink = patch.rows if extras.scatter is None else tl.load(extras.scatter + patch.rows, patch.rows < end, -1)
     finish(to_strips(product, PLAN), patch, results, extras, sink, PLAN, _store, _load_saved, _widen)
+
+
+@triton.jit
+def _multiply(a, b, gather, work, top, product, PLAN: tl.constexpr):
+    if PLAN.kind != "weight_grad":
+        span = _span(gather, top, work.end, PLAN.block_m, PLAN)
+    for k in range(0, work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width, PLAN.block_k):
+        if PLAN.kind == "weight_grad":
+            a_span = _span(gather, work.start + k, work.end, PLAN.block_k, PLAN)
+            b_span = _span(None, work.start + k, work.end, PLAN.block_k, PLAN)
+            left = tl.trans(_load_rows(a, a_span, top, PLAN.block_m, PLAN.a_width))
+            right = _load_rows(b, b_span, work.n * PLAN.block_n, PLAN.block_n, PLAN.columns)
+        else:
+            left = _load_rows(a, span, k, PLAN.block_k, PLAN.a_width)
+            right = _load_weights(b, work, k, PLAN)
+        product = tl.dot(left, right, product, input_precision=PLAN.precision)
+    return product
 
 
 class _Span(NamedTuple):
@@ -133,7 +141,7 @@ def _load_rows(matrix, span, column, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
             mask &= column + columns < WIDTH
         values = tl.load(matrix + span.sources[:, None] * WIDTH + columns + column, mask, 0.0)
     else:
-        values = load_ragged(matrix, span.top, span.end - span.top, [0, column])
+        values = tl.reshape(matrix.load(ragged_at(span.top, span.end, column)), (span.live.shape[0], BLOCK))
     return values
 
 
@@ -180,12 +188,10 @@ def _store(targets, result, value, patch, column, PLAN: tl.constexpr, HIDDEN: tl
         live = (patch.rows < patch.end) & (targets >= 0)
         whole_rows: tl.constexpr = HIDDEN and PLAN.interleaved and PLAN.kind == "activation_grad"
         tl.store(result + offsets, value, live[:, None] & (columns < (PLAN.hidden_width if whole_rows else PLAN.width)))
-    elif PLAN.kind != "weight_grad":
-        store_ragged(result, patch.top, patch.end - patch.top, [0, column], value.to(result.dtype))
-    elif PLAN.out_transposed:
-        result.store([patch.expert, column, patch.top], tl.trans(value.to(result.dtype))[None, :, :])
     else:
-        result.store([patch.expert, patch.top, column], value.to(result.dtype)[None, :, :])
+        value = value.to(result.dtype)
+        box = tl.reshape(tl.trans(value) if PLAN.out_transposed else value, result.block_shape)
+        result.store(result_at(patch, column, PLAN), box)
     return targets
 
 

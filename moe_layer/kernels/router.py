@@ -16,7 +16,9 @@ from moe_layer.kernels.spec import Choice, ChoiceRule
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
-def choose(logits: Tensor, rule: ChoiceRule, selection_bias: Tensor | None, mask: Tensor | None, segments: int) -> Choice:
+def choose(
+    logits: Tensor, rule: ChoiceRule, selection_bias: Tensor | None, mask: Tensor | None, segments: int
+) -> Choice:
     mask = None if mask is None else mask.contiguous()
     expert_ids, weights, load, sums = _choose(logits.contiguous(), selection_bias, mask, segments, *rule)
     probability, squared_logsumexp, entropy = sums.split([logits.shape[1], 1, 1], 1)

@@ -30,7 +30,9 @@ def pair_dots(tokens: Tensor, rows: Tensor, row_of_pair: Tensor) -> Tensor:
     """out[t, k] = ⟨tokens[t], rows[row_of_pair[t, k]]⟩ in fp32, and zero where the pair has no row."""
     K, H = row_of_pair.shape[1], rows.shape[1]
     out = rows.new_empty(row_of_pair.shape, dtype=torch.float32)
-    launch(moe_pair_dots, (out.numel(),), out.device, tokens, rows, row_of_pair, out, H, K, _column_block(H), num_warps=2)
+    launch(
+        moe_pair_dots, (out.numel(),), out.device, tokens, rows, row_of_pair, out, H, K, _column_block(H), num_warps=2
+    )
     return out
 
 
@@ -68,7 +70,9 @@ def _load_rows(source, index, weights, row, live, column, H: tl.constexpr, K: tl
     if index is not None:
         pair = tl.load(index + row, live, -1)
         row, live = pair // K, pair >= 0
-    values = tl.load(source + row.to(tl.int64)[:, None] * H + column[None, :], live[:, None] & (column < H)[None, :], 0.0)
+    values = tl.load(
+        source + row.to(tl.int64)[:, None] * H + column[None, :], live[:, None] & (column < H)[None, :], 0.0
+    )
     if weights is not None:
         values = values * tl.load(weights + pair, live, 0.0)[:, None]
     return values

@@ -20,6 +20,15 @@ class Activation(NamedTuple):
         return self.name != "relu2"
 
 
+class Adapter(NamedTuple):
+    """Low-rank updates: each expert computes as if its matrix were W + B·A. Never stored transposed."""
+
+    up_a: Tensor  # [E, r, H]
+    up_b: Tensor  # [E, 2I, r], rows in the order of the gate and up matrix's
+    down_a: Tensor  # [E, r, I]
+    down_b: Tensor  # [E, H, r]
+
+
 class ExpertWeights(NamedTuple):
     """All experts' parameters. A matrix stored as [E, in, out] comes as a transposed view."""
 
@@ -27,6 +36,10 @@ class ExpertWeights(NamedTuple):
     down: Tensor  # [E, H, I]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    up_a: Tensor | None = None  # an `Adapter`, flattened
+    up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
 
 
 class Permutation(NamedTuple):

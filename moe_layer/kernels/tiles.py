@@ -23,13 +23,19 @@ def default_tile(backend: str, shape: Shape, card: Card) -> Tile:
 
 
 def _hopper_rule(shape: Shape) -> Tile:
-    return Tile(128, 256, 64, 4, 4, "cooperative", False, 16)
+    # A row's copy costs the same whatever it is multiplied by, so for wide products it all but vanishes.
+    copied = shape.gathered and shape.columns >= 4096 and shape.load == 0
+    if shape.gathered and not copied and shape.columns > 128:
+        return Tile(128, 256, 64, 4, 4, "cooperative", False, 16)  # the widest tile gathers the fewest rows
+    return Tile(128, 128, 64, 4, 5, "pingpong", copied, 16)
 
 
 def _portable_rule(shape: Shape, card: Card) -> Tile:
     reduces_rows = shape.kind == "weight_grad"
     if shape.dtype == torch.float32:
         tile = Tile(64, 64, 32, 4, 3, "grid", False, 8)
+    elif card.has_tma and shape.kind == "linear" and shape.a_width <= 1024 and not shape.gathered:
+        tile = Tile(128, 256, 64, 8, 3, "flat", True, 8)  # a short product must overlap its stores with the next tile
     elif card.has_tma:
         # Indices loaded inside the loop take up a stage of the pipeline themselves.
         tile = Tile(128, 256, 64, 8, 5 if reduces_rows and shape.gathered else 4, "grid", True, 8)

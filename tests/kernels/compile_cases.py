@@ -20,8 +20,11 @@ CARDS = {
 PROBLEMS = {
     "qwen3": Problem(16384, 2048, 768, 128, 8),
     "llama4": Problem(8192, 5120, 8192, 16, 1, pre_mul=True, transposed=True),
-    "gpt-oss": Problem(4096, 2880, 2880, 32, 4, torch.float16, Activation("clamped_swiglu", 7.0, True), False, True, True),
+    "gpt-oss": Problem(
+        4096, 2880, 2880, 32, 4, torch.float16, Activation("clamped_swiglu", 7.0, True), False, True, True
+    ),
     "ragged": Problem(70, 328, 200, 4, 2, activation=Activation("relu2"), pre_mul=True, bias=True),
+    "adapter": Problem(16384, 2048, 768, 128, 8, rank=16),
     "float32": Problem(4096, 1024, 512, 8, 2, torch.float32, Activation("geglu")),
 }
 
@@ -54,7 +57,9 @@ def other_launches(card):
 
 def main(card_name, backend, problem=None, schedule=None):
     card = CARDS[card_name]
-    changes = {"pingpong": {"block_m": 128, "block_n": 128, "stages": 4}, "cooperative": {"block_m": 128}}.get(schedule, {})
+    changes = {"pingpong": {"block_m": 128, "block_n": 128, "stages": 4}, "cooperative": {"block_m": 128}}.get(
+        schedule, {}
+    )
     changes |= {"schedule": schedule} if schedule else {}
     for launch in block_launches(card, backend, PROBLEMS[problem], changes) if problem else other_launches(card):
         kernel = compile_for(card, launch)

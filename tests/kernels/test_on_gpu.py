@@ -87,7 +87,7 @@ def test_more_than_2_to_the_31_weight_elements(target):
 @on_gpu
 def test_changing_token_counts_compile_little(target, monkeypatch):
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **call: compiled.append(call["src"].name))
     inputs = make_inputs(target, 4096, 384, 128, 8, 2)  # a width that no other test has compiled
     for T in [1, 4096, *torch.randint(1, 4097, (198,)).tolist()]:
         sliced = inputs | {name: inputs[name][:T] for name in ("x", "weights", "expert_ids")}

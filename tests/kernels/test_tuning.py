@@ -123,13 +123,17 @@ def test_other_schedules_and_tile_orders_are_right(target, variant, monkeypatch)
         tile = Tile(*blocks[variant][:2], 64, 4, 3, blocks[variant][2], variant == 3, 2)
     else:
         schedule = ("persistent", "flat", "grid", "grid")[variant]
-        tile = Tile(32 if on_cpu else 64, 64, 32, 4, 3, schedule, variant % 2 == 1 and not on_cpu, 2)
-    card = card_of(torch.empty(0, device=target.device).device)._replace(chiplets=8 if variant == 2 else 1, processors=5)
+        tile = Tile(32 if on_cpu else 64, 64, 32, 4, 3, schedule, variant % 2 == 1, 2)
+    card = card_of(torch.empty(0, device=target.device).device)._replace(
+        chiplets=8 if variant == 2 else 1, processors=5
+    )
     monkeypatch.setattr(products, "card_of", lambda device: card)
-    monkeypatch.setattr(products, "choose_tile", lambda *key: tile._replace(tma=tile.tma and card.has_tma))
+    monkeypatch.setattr(products, "choose_tile", lambda *key: tile._replace(tma=tile.tma and (on_cpu or card.has_tma)))
     T, H, I = (100, 72, 40) if on_cpu else (900, 328, 200)
     ids = torch.multinomial(torch.tensor([8.0, 0, 1, 3]), 2 * T, replacement=True).view(T, 2)
-    assert_matches_oracle(target, make_inputs(target, T, H, I, ids=ids))
+    assert_matches_oracle(
+        target, make_inputs(target, T, H, I, ids=ids, transposed=variant == 3, interleaved=variant == 3)
+    )
 
 
 @on_gpu

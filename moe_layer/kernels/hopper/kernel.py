@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moe_layer.kernels import descriptors
@@ -23,7 +22,7 @@ _GATHER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 
 def can_run(gemm: Gemm) -> bool:
     """TMA and async copies move 16 bytes at a time."""
-    operands = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm))
+    operands = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm), *(gemm.tail or ()))
     whole_copies = gemm.a.shape[1] % 8 == 0 and gemm.b.shape[1] % 8 == 0
     return whole_copies and all(operand is None or descriptors.suits_tma(operand) for operand in operands)
 
@@ -45,33 +44,40 @@ def staging_blocks(tile: Tile, card: Card) -> int:
 
 
 def _described(gemm: Gemm, plan: Plan) -> tuple[Any, ...]:
-    def describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
-        if tensor is None:
-            return None
-        shape, strides, box = view(tensor, box)
-        return TensorDescriptor(tensor, shape, strides, box, _layout(len(box)))
-
     square, N = [64, 64], plan.block_n
-    a = describe(gemm.a, descriptors.ragged, square) if gemm.extras.gather is None else gemm.a
+
+    def rows(tensor: Tensor) -> Any:
+        return _describe(tensor, descriptors.ragged, square) if gemm.extras.gather is None else tensor
+
+    def weights(tensor: Tensor) -> Any:
+        if plan.paired_columns and not plan.b_transposed:
+            return _describe(tensor, descriptors.gate_and_up, [N, 64])
+        return _describe(tensor, descriptors.per_expert, [N // 2 if plan.paired_columns else N, 64])
+
     if plan.kind == "weight_grad":
-        b, out = describe(gemm.b, descriptors.ragged, [64, N]), describe(gemm.out, descriptors.per_expert, square)
-        return a, b, out, None, None
-    if plan.paired_columns and not plan.b_transposed:
-        b = describe(gemm.b, descriptors.gate_and_up, [N, 64])
-    else:
-        b = describe(gemm.b, descriptors.per_expert, [N // 2 if plan.paired_columns else N, 64])
-    if gemm.extras.scatter is not None:
-        return a, b, gemm.out, None, None
-    return a, b, *(describe(result, descriptors.ragged, square) for result in (gemm.out, *hidden_halves(gemm)))
+        b, out = _describe(gemm.b, descriptors.ragged, [64, N]), _describe(gemm.out, descriptors.per_expert, square)
+        return rows(gemm.a), b, None, None, out, None, None
+    tail = (None, None) if gemm.tail is None else (rows(gemm.tail.a), weights(gemm.tail.b))
+    results: tuple[Any, ...] = (gemm.out, *hidden_halves(gemm))
+    if gemm.extras.scatter is None:
+        results = tuple(_describe(result, descriptors.ragged, square) for result in results)
+    return rows(gemm.a), weights(gemm.b), *tail, *results
+
+
+def _describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
+    if tensor is None:
+        return None
+    shape, strides, box = view(tensor, box)
+    return TensorDescriptor(tensor, shape, strides, box, _layout(len(box)))
 
 
 @functools.cache
 def _layout(rank: int) -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=torch.bfloat16.itemsize * 8, rank=rank)
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
 
 
 @jit(repr=kernel_name, launch_metadata=kernel_work)
-def _kernel(a, b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.constexpr):
+def _kernel(a, b, tail_a, tail_b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.constexpr):
     GATHERED: gl.constexpr = extras.gather is not None
     A_BLOCKS: gl.constexpr = PLAN.stages * PLAN.block_m // SIDE
     if GATHERED:
@@ -99,7 +105,7 @@ def _kernel(a, b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.
         [
             (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
             (multiply, (results, extras, table, ring, turns, second_staging, PLAN, 1)),
-            (load, (a, b, extras.gather, table, ring, PLAN)),
+            (load, (a, b, tail_a, tail_b, extras.gather, table, ring, PLAN)),
         ],
         [4, 4 if GATHERED else 1],
         [224, 56] if GATHERED else [232, 40],
@@ -108,4 +114,4 @@ def _kernel(a, b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.
 
 @jit
 def _new_blocks(descriptor, COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)  # noqa: RUF005
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)

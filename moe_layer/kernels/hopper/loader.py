@@ -1,55 +1,64 @@
 """The loader: fills the ring with TMA, and with async copies where rows are gathered."""
 
+from moe_layer.kernels.descriptors import ragged_at
 from moe_layer.kernels.hopper.gluon import arrive_after_copies, copy_async, gl, jit, mbarrier, reinterpret, tma_load
-from moe_layer.kernels.hopper.ring import SIDE, a_block, ragged_at, steps_of
+from moe_layer.kernels.hopper.ring import SIDE, a_block
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @jit
-def load(a, b, gather, table, ring, PLAN: gl.constexpr):
-    PARTS: gl.constexpr = PLAN.block_m // SIDE
-    BYTES: gl.constexpr = 2 * SIDE * (PLAN.block_n + (PLAN.block_m if gather is None else 0))
+def load(a, b, tail_a, tail_b, gather, table, ring, PLAN: gl.constexpr):
+    TAIL: gl.constexpr = PLAN.tail
     step = 0
     for tile in range(gl.program_id(0), tile_count(table, PLAN), gl.num_programs(0)):
         work = locate(read_entry(table, tile, PLAN), tile, PLAN)
-        top = work.start + work.m * PLAN.block_m
-        if gather is not None:
-            if PLAN.kind == "weight_grad":
-                upcoming = _indices(gather, work.start, work.end)
-            else:
-                indices = ()
-                for part in gl.static_range(PARTS):
-                    indices += (_indices(gather, top + part * SIDE, work.end),)
+        step = _load_tile(a, b, gather, work, ring, step, PLAN)
+        if tail_a is not None:
+            step = _load_tile(tail_a, tail_b, None, work, ring, step, TAIL)
 
-        for k in range(0, steps_of(work, PLAN) * SIDE, SIDE):
-            if gather is not None and PLAN.kind == "weight_grad":
-                index, upcoming = upcoming, _indices(gather, work.start + k + SIDE, work.end)
-            stage = step % PLAN.stages
-            full = ring.full.index(stage)
-            mbarrier.wait(ring.empty.index(stage), (step // PLAN.stages & 1) ^ 1)
-            mbarrier.expect(full, BYTES)
-            _load_b(b, work, k, full, ring.b.index(stage), PLAN)
-            for part in gl.static_range(PARTS):
-                block = a_block(ring, stage, part, PLAN)
-                if PLAN.kind == "weight_grad":
-                    row, column = work.start + k, work.m * PLAN.block_m + part * SIDE
-                else:
-                    row, column = top + part * SIDE, k
-                if gather is None:
-                    tma_load(a, ragged_at(row, work.end, column), full, block)
-                else:
-                    _copy_rows(a, index if PLAN.kind == "weight_grad" else indices[part], column, block, PLAN)
-            if gather is not None:
-                arrive_after_copies(full, increment_count=False)
-            step += 1
+
+@jit
+def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
+    PARTS: gl.constexpr = PLAN.block_m // SIDE
+    COPIED: gl.constexpr = isinstance(a, gl.tensor)
+    top = work.start + work.m * PLAN.block_m
+    if COPIED and PLAN.kind == "weight_grad":
+        upcoming = _indices(gather, work.start, work.end)
+    elif COPIED:
+        indices = ()
+        for part in gl.static_range(PARTS):
+            indices += (_indices(gather, top + part * SIDE, work.end),)  # type: ignore[assignment]
+
+    for k in range(0, work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width, SIDE):
+        if COPIED and PLAN.kind == "weight_grad":
+            index, upcoming = upcoming, _indices(gather, work.start + k + SIDE, work.end)
+        stage = step % PLAN.stages
+        full = ring.full.index(stage)
+        mbarrier.wait(ring.empty.index(stage), (step // PLAN.stages & 1) ^ 1)
+        mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
+        _load_b(b, work, k, full, ring.b.index(stage), PLAN)
+        for part in gl.static_range(PARTS):
+            block = a_block(ring, stage, part, PLAN)
+            if PLAN.kind == "weight_grad":
+                row, column = work.start + k, work.m * PLAN.block_m + part * SIDE
+            else:
+                row, column = top + part * SIDE, k
+            if COPIED:
+                _copy_rows(a, index if PLAN.kind == "weight_grad" else indices[part], column, block, PLAN)
+            else:
+                tma_load(a, ragged_at(row, work.end, column), full, block)
+        if COPIED:
+            arrive_after_copies(full, increment_count=False)
+        step += 1
+    return step
 
 
 @jit
 def _indices(gather, top, end):
     rows = top + gl.arange(0, SIDE, gl.SliceLayout(1, _COPY_LAYOUT))
-    return gl.load(gather + rows, rows < end, -1)
+    return gl.where(rows < end, rows, -1) if gather is None else gl.load(gather + rows, rows < end, -1)
 
 
 @jit

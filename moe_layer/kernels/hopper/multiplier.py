@@ -15,7 +15,7 @@ from moe_layer.kernels.hopper.gluon import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, steps_of
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix
 from moe_layer.kernels.hopper.strips import Staging, load_saved, prefetch_saved, store, widen
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
@@ -31,7 +31,7 @@ def multiply(results, extras, table, ring, turns, staging, PLAN: gl.constexpr, M
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         work = locate(entry, tile, PLAN)
         entry = read_entry(table, gl.minimum(tile + gl.num_programs(0), tiles - 1), PLAN)  # hides its latency
-        steps = steps_of(work, PLAN)
+        steps = _steps_of(work, PLAN)
         top = work.m * PLAN.block_m + FIRST * SIDE + (0 if PLAN.kind == "weight_grad" else work.start)
         end = PLAN.a_width if PLAN.kind == "weight_grad" else work.end
 
@@ -50,6 +50,12 @@ def multiply(results, extras, table, ring, turns, staging, PLAN: gl.constexpr, M
         step += steps
         seen += 1
     tma_store_wait(0)
+
+
+@jit
+def _steps_of(work, PLAN: gl.constexpr):
+    depth = work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width
+    return (depth + SIDE - 1) // SIDE + (0 if PLAN.tail is None else (PLAN.tail.a_width + SIDE - 1) // SIDE)
 
 
 @jit

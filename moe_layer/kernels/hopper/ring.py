@@ -6,11 +6,9 @@ the parity of that is the barriers' phase.
 
 from typing import Any, NamedTuple
 
-from moe_layer.kernels import descriptors
 from moe_layer.kernels.hopper.gluon import gl, jit, mbarrier
 
 SIDE = gl.constexpr(64)  # a warp group's rows per instruction, a step's depth, and a strip's columns
-_RAGGED_ORIGIN = gl.constexpr(descriptors.RAGGED_ORIGIN)
 
 
 class Ring(NamedTuple):
@@ -37,14 +35,3 @@ def a_block(ring, stage, part, PLAN: gl.constexpr):
 def as_matrix(buffer, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """TMA wants a buffer with as many axes as its descriptor."""
     return buffer if len(buffer.shape) == 2 else buffer.reshape([ROWS, COLUMNS])
-
-
-@jit
-def steps_of(work, PLAN: gl.constexpr):
-    depth = work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width
-    return (depth + SIDE - 1) // SIDE
-
-
-@jit
-def ragged_at(row, end, column):
-    return [_RAGGED_ORIGIN, end, _RAGGED_ORIGIN - (end - row), column]

@@ -1,10 +1,10 @@
 """How the epilogue's strips reach memory, and how saved ones come back."""
 
-import os
 from typing import Any, NamedTuple
 
+from moe_layer.kernels.epilogue import result_at
 from moe_layer.kernels.hopper.gluon import fence_async_shared, gl, jit, tma_store, tma_store_wait
-from moe_layer.kernels.hopper.ring import SIDE, as_matrix, ragged_at
+from moe_layer.kernels.hopper.ring import SIDE, as_matrix
 
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -27,12 +27,7 @@ def store(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.con
         tma_store_wait(COUNT - 1)
         (matrix.permute((1, 0)) if PLAN.out_transposed else matrix).store(value)
         fence_async_shared()
-        if PLAN.kind != "weight_grad":
-            tma_store(result, ragged_at(patch.top, patch.end, column), block)
-        elif PLAN.out_transposed:
-            tma_store(result, [patch.expert, column, patch.top], block)
-        else:
-            tma_store(result, [patch.expert, patch.top, column], block)
+        tma_store(result, result_at(patch, column, PLAN), block)
     return Staging(sink.blocks, sink.stores + 1)
 
 

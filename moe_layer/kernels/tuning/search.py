@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from moe_layer.kernels import block, products
-from moe_layer.kernels.block import Block, Wanted
+from moe_layer.kernels.block import Block
 from moe_layer.kernels.gemm import Gemm, Tile
 from moe_layer.kernels.launch import Card, dry_run
 from moe_layer.kernels.offline import compile_for
 from moe_layer.kernels.sort import sort_pairs
-from moe_layer.kernels.spec import Activation, ExpertWeights
+from moe_layer.kernels.spec import Activation, Adapter, ExpertWeights
 
 
 class Problem(NamedTuple):
@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     pre_mul: bool = False
     transposed: bool = False
     bias: bool = False
+    rank: int = 0  # of an adapter, which then trains alone
 
 
 class Trial(NamedTuple):
@@ -61,10 +62,14 @@ def products_of(problem: Problem, device: torch.device, run: block.Run) -> dict[
     weights, ids = torch.empty(T, E, device=device).uniform_().topk(K)
     biases = (random(E, width), random(E, H)) if problem.bias else ()
     experts = ExpertWeights(matrices(width, H), matrices(H, I), *biases)
+    if r := problem.rank:
+        adapter = Adapter(random(E, r, H), random(E, width, r), random(E, r, I), random(E, H, r))
+        experts = experts._replace(**adapter._asdict())
     call = Block(random(T, H), experts, weights, sort_pairs(ids, E, T * K), problem.activation, problem.pre_mul)
+    wanted = {"x", "weights"} | (set(Adapter._fields) if problem.rank else {"up", "down"})
     _, hidden = block.forward(call, True, record)
     assert hidden is not None
-    block.backward(call, hidden, random(T, H), ids, Wanted(True, True, True, False, False, True), record)
+    block.backward(call, hidden, random(T, H), ids, wanted, record)
     return recorded
 
 

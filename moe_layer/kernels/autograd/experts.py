@@ -1,0 +1,99 @@
+"""`fused_experts` as one op, and its backward as another."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layer import reference
+from moe_layer.kernels import block, products, sort
+from moe_layer.kernels.block import INPUTS, Block, empty_gradient
+from moe_layer.kernels.launch import kernel_op
+from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
+
+# Both ops start with the block's inputs and end with its options.
+_INPUTS = ", ".join(f"Tensor? {name}" for name in INPUTS)
+_OPTIONS = "str activation, float limit, bool interleaved, bool pre_mul, str backend"
+_COUNT = len(INPUTS)
+
+
+def fused_experts(
+    x: Tensor,
+    experts: ExpertWeights,
+    expert_ids: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    pre_mul: bool,
+    rows: int,
+    backend: str,
+) -> Tensor:
+    small = (None if tensor is None else tensor.contiguous() for tensor in experts[2:])
+    inputs = (x.contiguous(), weights.contiguous(), experts.up, experts.down, *small)
+    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    return _forward(*inputs, expert_ids.contiguous(), rows, trains, *activation, pre_mul, backend)[0]
+
+
+def _unpack(arguments: Sequence[Any], permutation: Permutation) -> tuple[Block, block.Run]:
+    x, weights, *experts = arguments[:_COUNT]
+    *activation, pre_mul, backend = arguments[-5:]
+    call = Block(x, ExpertWeights(*experts), weights, permutation, Activation(*activation), pre_mul)
+    return call, functools.partial(products.run, backend=backend)
+
+
+@kernel_op(
+    "experts",
+    f"({_INPUTS}, Tensor expert_ids, SymInt rows, bool keep_hidden, {_OPTIONS})"
+    " -> (Tensor y, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair)",
+)
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    up, (expert_ids, rows, keep_hidden) = arguments[2], arguments[_COUNT:-5]
+    call, run = _unpack(arguments, sort.sort_pairs(expert_ids, up.shape[0], rows))
+    y, hidden = block.forward(call, keep_hidden, run)
+    return y, y.new_empty(0, up.shape[1]) if hidden is None else hidden, *call.permutation
+
+
+@_forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    x, up, (expert_ids, rows, keep_hidden) = arguments[0], arguments[2], arguments[_COUNT:-5]
+    hidden = x.new_empty(rows if keep_hidden else 0, up.shape[1])
+    return x.new_empty(x.shape), hidden, *reference.empty_permutation(expert_ids, up.shape[0], rows)
+
+
+@kernel_op(
+    "experts_backward",
+    f"({_INPUTS}, Tensor? expert_ids, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair,"
+    f" Tensor dy, bool[] wanted, {_OPTIONS}) -> Tensor[]",
+)
+def _backward(*arguments: Any) -> list[Tensor]:
+    """Returns the wanted gradients alone."""
+    expert_ids, hidden, *permutation, dy, wanted = arguments[_COUNT:-5]
+    call, run = _unpack(arguments, Permutation(*permutation))
+    names = [name for name, needed in zip(INPUTS, wanted, strict=True) if needed]
+    grads = block.backward(call, hidden, dy, expert_ids, set(names), run)
+    return [grads[name] for name in names]
+
+
+@_backward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    inputs = [tensor for tensor, needed in zip(arguments[:_COUNT], arguments[-6], strict=True) if needed]
+    return [empty_gradient(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape) for tensor in inputs]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    expert_ids = None if inputs[INPUTS.index("down_bias")] is None else inputs[_COUNT]
+    ctx.save_for_backward(*inputs[:_COUNT], expert_ids, *output[1:])
+    ctx.options = inputs[-5:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd fills a zero gradient as large as `hidden`
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * len(ctx.needs_input_grad)
+    grads = iter(_backward(*ctx.saved_tensors, dy.contiguous(), list(ctx.needs_input_grad[:_COUNT]), *ctx.options))
+    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+
+
+_forward.register_autograd(_differentiate, setup_context=_keep)

@@ -1,0 +1,79 @@
+"""The Hopper kernels' indexing and barrier protocol, run on a model of the hardware."""
+
+import sys
+
+import pytest
+import torch
+
+from tests import test_grouped_gemm
+from tests.cases import (
+    Target,
+    assert_adapter_matches_merged_weights,
+    assert_matches_oracle,
+    ids_with_group_sizes,
+    make_inputs,
+    needs_interpreter,
+)
+from tests.test_fused_experts import VARIANTS
+
+tl = pytest.importorskip("triton.language")
+
+from moe_layer import ops  # noqa: E402
+from moe_layer.kernels import hopper, products  # noqa: E402
+from moe_layer.kernels.gemm import Tile  # noqa: E402
+from tests.kernels import gluon_model  # noqa: E402
+
+pytestmark = [needs_interpreter, pytest.mark.filterwarnings("error:moe_layer uses its slower")]
+TARGET = Target("hopper", "cpu", torch.float16)
+TILES = {
+    "cooperative": Tile(128, 256, 64, 4, 3, "cooperative", False, 2),
+    "cooperative-tall-copied": Tile(256, 128, 64, 4, 2, "cooperative", True, 2),
+    "pingpong": Tile(128, 128, 64, 4, 3, "pingpong", False, 2),
+    "pingpong-short": Tile(64, 256, 64, 4, 2, "pingpong", False, 16),
+}
+
+
+def forget_hopper_modules():
+    for name in [name for name in sys.modules if name.startswith(f"{hopper.__name__}.")]:
+        del sys.modules[name]
+        vars(hopper).pop(name.rpartition(".")[2], None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _modelled_hopper():
+    forget_hopper_modules()
+    sys.modules[f"{hopper.__name__}.gluon"] = gluon_model
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "resolve_backend", lambda backend, device, dtype: backend)
+        for kind in (tl.block_type, tl.core.tensor_descriptor_base):
+            patch.setattr(kind, "layout", None, raising=False)
+        patch.setattr(tl.tuple, "__radd__", lambda self, other: [*other, *self], raising=False)
+        yield
+    forget_hopper_modules()
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
+    monkeypatch.setattr(products, "choose_tile", lambda *key: TILES[tile])
+    ids = torch.cat([ids_with_group_sizes([0, 1, 64, 0, 200, 65]), torch.full((6, 1), -1)]).view(-1, 2)
+    assert_matches_oracle(TARGET, make_inputs(TARGET, H=200, I=72, E=6, ids=ids))
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "plain"])
+def test_variants(variant):
+    assert_matches_oracle(TARGET, make_inputs(TARGET, 40, 72, 136, 2, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize(("variant", "rank"), [("plain", 3), ("llama4", 72)])
+def test_adapters(variant, rank):
+    assert_adapter_matches_merged_weights(TARGET, make_inputs(TARGET, 40, 72, 136, 2, **VARIANTS[variant]), rank)
+
+
+@pytest.mark.parametrize("trained", ["x", "weights", "down_proj"])
+def test_frozen_inputs(trained):
+    inputs = make_inputs(TARGET, 9, 16, 16, 2)
+    assert_matches_oracle(TARGET, {name: t if name == trained else t.detach() for name, t in inputs.items()})
+
+
+def test_gather_and_scatter():
+    test_grouped_gemm.test_indices_out_of_range_read_zeros_and_write_nothing(TARGET)
