@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.descriptors import ragged_at
@@ -49,7 +48,7 @@ def _described(gemm: Gemm, plan: Plan, a: Tensor, b: Tensor, *results: Tensor | 
     def describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
         if tensor is None or not descriptors.suits_tma(tensor):
             return tensor
-        return TensorDescriptor(tensor, *view(tensor, box))
+        return descriptors.Descriptor(tensor, *view(tensor, box))
 
     M, N, K = plan.block_m, plan.block_n, plan.block_k
     gathered, scattered = gemm.extras.gather is not None, gemm.extras.scatter is not None

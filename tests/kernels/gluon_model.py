@@ -168,7 +168,7 @@ def reinterpret(buffer, like, shape):
     return _Shared(buffer.array.reshape(one, rows, halves, columns).transpose(2, 0, 1, 3))
 
 
-def TensorDescriptor(tensor, shape, strides, box, layout):
+def Descriptor(tensor, shape, strides, box, layout):
     return tensor_descriptor.TensorDescriptor(tensor, shape, strides, box)
 
 

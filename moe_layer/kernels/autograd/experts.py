@@ -1,7 +1,7 @@
 """`fused_experts` as one op, and its backward as another."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,10 @@ def fused_experts(
     small = (None if tensor is None else tensor.contiguous() for tensor in experts[2:])
     inputs = (x.contiguous(), weights.contiguous(), experts.up, experts.down, *small)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    return _forward(*inputs, expert_ids.contiguous(), rows, trains, *activation, pre_mul, backend)[0]
+    eager = not torch.compiler.is_compiling() and type(x) is Tensor
+    return (_Eager.apply if eager else _forward_op)(
+        *inputs, expert_ids.contiguous(), rows, trains, *activation, pre_mul, backend
+    )[0]
 
 
 def _unpack(arguments: Sequence[Any], permutation: Permutation) -> tuple[Block, block.Run]:
@@ -42,11 +45,6 @@ def _unpack(arguments: Sequence[Any], permutation: Permutation) -> tuple[Block, 
     return call, functools.partial(products.run, backend=backend)
 
 
-@kernel_op(
-    "experts",
-    f"({_INPUTS}, Tensor expert_ids, SymInt rows, bool keep_hidden, {_OPTIONS})"
-    " -> (Tensor y, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair)",
-)
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     up, (expert_ids, rows, keep_hidden) = arguments[2], arguments[_COUNT:-5]
     call, run = _unpack(arguments, sort.sort_pairs(expert_ids, up.shape[0], rows))
@@ -54,18 +52,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     return y, y.new_empty(0, up.shape[1]) if hidden is None else hidden, *call.permutation
 
 
-@_forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, up, (expert_ids, rows, keep_hidden) = arguments[0], arguments[2], arguments[_COUNT:-5]
     hidden = x.new_empty(rows if keep_hidden else 0, up.shape[1])
     return x.new_empty(x.shape), hidden, *reference.empty_permutation(expert_ids, up.shape[0], rows)
 
 
-@kernel_op(
-    "experts_backward",
-    f"({_INPUTS}, Tensor? expert_ids, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair,"
-    f" Tensor dy, bool[] wanted, {_OPTIONS}) -> Tensor[]",
-)
 def _backward(*arguments: Any) -> list[Tensor]:
     """Returns the wanted gradients alone."""
     expert_ids, hidden, *permutation, dy, wanted = arguments[_COUNT:-5]
@@ -75,8 +67,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
     return [grads[name] for name in names]
 
 
-@_backward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_backward(*arguments: Any) -> list[Tensor]:
     inputs = [tensor for tensor, needed in zip(arguments[:_COUNT], arguments[-6], strict=True) if needed]
     return [empty_gradient(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape) for tensor in inputs]
 
@@ -89,11 +80,40 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient as large as `hidden`
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    backward: Callable[..., list[Tensor]], ctx: Any, dy: Tensor | None, *_: None
+) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
-    grads = iter(_backward(*ctx.saved_tensors, dy.contiguous(), list(ctx.needs_input_grad[:_COUNT]), *ctx.options))
+    grads = iter(backward(*ctx.saved_tensors, dy.contiguous(), list(ctx.needs_input_grad[:_COUNT]), *ctx.options))
     return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 
 
-_forward.register_autograd(_differentiate, setup_context=_keep)
+_forward_op = kernel_op(
+    "experts",
+    f"({_INPUTS}, Tensor expert_ids, SymInt rows, bool keep_hidden, {_OPTIONS})"
+    " -> (Tensor y, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair)",
+)(_forward)
+_backward_op = kernel_op(
+    "experts_backward",
+    f"({_INPUTS}, Tensor? expert_ids, Tensor hidden, Tensor offsets, Tensor pair_of_row, Tensor row_of_pair,"
+    f" Tensor dy, bool[] wanted, {_OPTIONS}) -> Tensor[]",
+)(_backward)
+_forward_op.register_fake(_fake_forward)
+_backward_op.register_fake(_fake_backward)
+_forward_op.register_autograd(functools.partial(_differentiate, _backward_op), setup_context=_keep)
+
+
+class _Eager(torch.autograd.Function):
+    """The same two functions without the dispatcher, which costs a small batch a quarter of its host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results = _forward(*arguments)
+        _keep(ctx, arguments, results)
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return _differentiate(_backward, ctx, *grads)

@@ -19,6 +19,12 @@ tma_store_wait = tma.store_wait
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 arrive_after_copies = async_copy.mbarrier_arrive
 
+
+class Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Its checks are skipped: the caller has made them, and a launch takes up to seven descriptors."""
+
+
 if hasattr(gl.shared_memory_descriptor, "reinterpret"):
 
     @jit
@@ -32,7 +38,7 @@ else:
 
 
 __all__ = [
-    "TensorDescriptor",
+    "Descriptor",
     "arrive_after_copies",
     "copy_async",
     "fence_async_shared",

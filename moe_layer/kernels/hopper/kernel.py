@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.epilogue import Results
 from moe_layer.kernels.gemm import Gemm, Plan, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
-from moe_layer.kernels.hopper.gluon import TensorDescriptor, gl, jit
+from moe_layer.kernels.hopper.gluon import Descriptor, gl, jit
 from moe_layer.kernels.hopper.loader import load
 from moe_layer.kernels.hopper.multiplier import multiply
 from moe_layer.kernels.hopper.ring import SIDE, Ring, new_barriers
@@ -22,9 +22,10 @@ _GATHER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 
 def can_run(gemm: Gemm) -> bool:
     """TMA and async copies move 16 bytes at a time."""
-    operands = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm), *(gemm.tail or ()))
-    whole_copies = gemm.a.shape[1] % 8 == 0 and gemm.b.shape[1] % 8 == 0
-    return whole_copies and all(operand is None or descriptors.suits_tma(operand) for operand in operands)
+    for operand in (gemm.a, gemm.b, gemm.out, gemm.hidden, *(gemm.tail or ())):
+        if operand is not None and not descriptors.suits_tma(operand):
+            return False
+    return gemm.a.shape[1] % 8 == 0 and gemm.b.shape[1] % 8 == 0
 
 
 def run(gemm: Gemm, tile: Tile, card: Card) -> None:
@@ -68,7 +69,7 @@ def _describe(tensor: Tensor | None, view: Any, box: list[int]) -> Any:
     if tensor is None:
         return None
     shape, strides, box = view(tensor, box)
-    return TensorDescriptor(tensor, shape, strides, box, _layout(len(box)))
+    return Descriptor(tensor, shape, strides, box, _layout(len(box)))
 
 
 @functools.cache
