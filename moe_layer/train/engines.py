@@ -119,7 +119,7 @@ class DeepSpeedEngine:
         """ZeRO 1 and 2 optimise flat fp32 partitions, which mean something only in this layout."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         weights = global_state_dict(self.model)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, (parameter, state) in enumerate(_adam_state(self._optimizer).items()):
             if parameter in names:
                 name = names[parameter]

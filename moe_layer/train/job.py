@@ -15,7 +15,7 @@ from moe_layer.train.data import Data, load_tokenizer
 from moe_layer.train.engines import DTYPES, build_engine
 from moe_layer.train.errors import blaming_input
 from moe_layer.train.loop import Loop
-from moe_layer.train.model import FromConfig, files_of, new_model, require_even_split, resumed_model
+from moe_layer.train.model import FromConfig, check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
 from moe_layer.train.world import World, stop_requests
@@ -39,7 +39,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
     assert train.precision is not None
     checkpoint = world.ask_first_rank(lambda: newest_checkpoint(folder))
     with blaming_input():
-        saved = read_manifest(checkpoint) if checkpoint else {"step": 0}
+        saved: dict[str, Any] = read_manifest(checkpoint) if checkpoint else {"step": 0}
 
         def agreed_settings(data_fingerprint: str | None) -> dict[str, Any]:
             fixed = fixed_settings(config, world.size, data_fingerprint)
@@ -50,7 +50,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         agreed_settings(None)
         tokenizer = load_tokenizer(config.data, default=files_of(config.model, checkpoint))
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
-        require_even_split(source, config.parallel.ep)
+        check_expert_count(source, config.parallel.ep)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
         if world.any(data.fingerprint != world.ask_first_rank(lambda: data.fingerprint)):
             raise ValueError("the ranks read different data: give every node the same files under data.path")

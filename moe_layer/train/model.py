@@ -130,7 +130,7 @@ def resumed_model(job: Config, checkpoint: Path) -> Source:
     return FromConfig(_stock_config(str(checkpoint), None), moe, job.train.seed, checkpoint)
 
 
-def require_even_split(source: Source, ep: int) -> None:
+def check_expert_count(source: Source, ep: int) -> None:
     """Before the data is tokenised, and in the job's own words."""
     config = source.config.get_text_config()
     held = next((getattr(config, name) for name in _SIZES["num_experts"] if hasattr(config, name)), None)
@@ -139,6 +139,8 @@ def require_even_split(source: Source, ep: int) -> None:
             f"{type(config).__name__} has no experts: set model.upcycle=true, moe.num_experts and moe.top_k"
         )
     require(experts % ep == 0, "parallel.ep", f"a divisor of moe.num_experts ({experts})", ep)
+    top_k = source.moe.get("top_k", 1)
+    require(top_k <= experts, "moe.top_k", f"at most moe.num_experts ({experts})", top_k)
 
 
 def _inherited(moe: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from moe_layer.train.cli import main
 from moe_layer.train.config import Config, check, flatten
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.errors import JobError
-from moe_layer.train.model import new_model, require_even_split
+from moe_layer.train.model import check_expert_count, new_model
 from moe_layer.train.run_folder import folder_of
 
 KEYS = flatten(dataclasses.asdict(Config()))
@@ -147,7 +147,7 @@ def test_presets_build(preset, billions):
 )
 def test_a_bad_model_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
-        require_even_split(new_model(configured(**settings), load_tokenizer(DataConfig())), 1)
+        check_expert_count(new_model(configured(**settings), load_tokenizer(DataConfig())), 1)
 
 
 def test_a_config_that_asks_for_transformers_load_loss_gets_ours():

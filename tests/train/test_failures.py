@@ -98,7 +98,7 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path):
         pytest.param("moe.num_experts=6 parallel.ep=4 engine=deepspeed", "moe.num_experts (6)", marks=slow_deepspeed),
         ("parallel.ep=3", "parallel.ep must be a divisor of the number of ranks (4), got 3"),
         ("moe.top_k=0", "moe.top_k must be an integer of at least 1, got 0"),
-        ("moe.top_k=5", "top_k must be at most num_experts (4), got 5"),
+        ("moe.top_k=5", "moe.top_k must be at most moe.num_experts (4), got 5"),
         ("train.stepz=5", "there is no setting train.stepz; did you mean train.steps?"),
         ("data.path=nowhere.txt", "nowhere.txt"),
     ],

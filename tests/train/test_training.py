@@ -119,7 +119,7 @@ def test_auxiliary_losses_train_but_are_not_in_the_logged_loss(tmp_path, one_pro
     assert job.metric("grad_norm")[0] != pytest.approx(one_process.metric("grad_norm")[0], rel=1e-4)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
 def test_bf16_follows_fp32(tmp_path, one_process, engine):
     job = Job(tmp_path / "run", *LIKE_SGD, *BALANCED, "moe.bias_update_rate=0.01", f"engine={engine}")
     job.run("train.precision=bf16", "parallel.ep=2", ranks=2)
