@@ -14,6 +14,7 @@ from moe_layer.ops import fused_experts, grouped_gemm, permute, unpermute
 from moe_layer.routing import Routing
 
 if TYPE_CHECKING:
+    from moe_layer.lora import add_lora
     from moe_layer.loss import linear_cross_entropy
     from moe_layer.parallel import clip_grad_norm_, parallelize
 
@@ -22,6 +23,7 @@ __all__ = [
     "MoEConfig",
     "MoELayer",
     "Routing",
+    "add_lora",
     "clip_grad_norm_",
     "fused_experts",
     "grouped_gemm",
@@ -35,8 +37,13 @@ __all__ = [
 ]
 
 # Loaded on first use, because they bring in FSDP2, transformers or DeepSpeed.
-_LAZY_NAMES = {"clip_grad_norm_": "parallel", "parallelize": "parallel", "linear_cross_entropy": "loss"}
-_LAZY_MODULES = ("deepspeed", "hf")
+_LAZY_NAMES = {
+    "clip_grad_norm_": "parallel",
+    "parallelize": "parallel",
+    "linear_cross_entropy": "loss",
+    "add_lora": "lora",
+}
+_LAZY_MODULES = ("deepspeed", "hf", "lora")
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ SUITES = {
     "loss": Command("moe_layer.bench.loss", "linear_cross_entropy, beside its three GEMMs and the peers"),
     "dispatch": Command("moe_layer.bench.dispatch", "rows and bytes on the wire, and one rank's share of the work"),
     "swap": Command("moe_layer.bench.swap", "swapped transformers blocks beside the stock ones"),
+    "lora": Command("moe_layer.bench.lora", "a LoRA step of the experts, beside full training and PEFT"),
     "host-memory": Command("moe_layer.bench.host_memory", "host memory per rank while loading and exporting"),
     "train-step": Command("moe_layer.bench.train_step", "a whole training step beside stock transformers"),
 }
@@ -32,6 +33,7 @@ COMMANDS = {
 _EXTRA_PACKAGES = (
     "transformers",
     "safetensors",
+    "peft",
     "hydra",
     "omegaconf",
     "matplotlib",

@@ -1,5 +1,8 @@
 """The experts' parameters: the routed ones, stacked, and the shared one."""
 
+import functools
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
@@ -9,9 +12,17 @@ from moe_layer.ops import fused_experts
 from moe_layer.reference import activate
 from moe_layer.routing import Routing
 
+if TYPE_CHECKING:
+    from moe_layer.lora.adapter import ExpertLora
+
 
 class Placement:
     """Where the routed experts' parameters live: by default, whole and on this rank."""
+
+    takes_additions = True
+
+    def place(self, addition: nn.Module) -> None:
+        """Shards a new module, whose parameters are stacked over all E experts, as the experts are."""
 
     def operand(self, parameter: Tensor) -> Tensor:
         """This rank's experts, as the kernels take them."""
@@ -43,6 +54,7 @@ class Experts(nn.Module):
         self.down_proj = parameter(H, I)
         self.gate_up_proj_bias = parameter(width) if config.expert_bias else None
         self.down_proj_bias = parameter(H) if config.expert_bias else None
+        self.lora: ExpertLora | None = None
         self.reset_parameters()
 
     @torch.no_grad()
@@ -64,7 +76,8 @@ class Experts(nn.Module):
 
     def forward(self, rows: Tensor, routing: Routing) -> Tensor:
         config, operand = self.config, self.placement.operand
-        return fused_experts(
+        compute = fused_experts if self.lora is None else functools.partial(self.lora, self.placement)
+        return compute(
             rows,
             operand(self.gate_up_proj),
             operand(self.down_proj),

@@ -47,6 +47,11 @@ class _AdapterCheck:
 @torch.compiler.disable
 def _check_targets(model: Any, adapter: Any) -> None:
     blocks = {name: block for name, block in model.named_modules() if isinstance(block, SwappedBlock)}
+    ours = [lora for block in blocks.values() if (lora := getattr(block.experts, "lora", None)) is not None]
+    if ours and not any(parameter.requires_grad for lora in ours for parameter in lora.parameters()):
+        raise ValueError("PEFT has frozen the experts' adapters: call get_peft_model first, and add_lora on its result")
+    if ours:
+        return
     targets = getattr(adapter, "target_modules", None) or ()
     trained = [name for name, p in model.named_parameters() if p.requires_grad and ".experts." in name]
     trained += getattr(adapter, "target_parameters", None) or ()
@@ -55,9 +60,9 @@ def _check_targets(model: Any, adapter: Any) -> None:
         if named and not any(name.endswith(tensor) for name in trained):
             raise ValueError(
                 f"the adapter's target_modules name {', '.join(named)}, but the routed experts keep these in one "
-                f"stacked tensor, which PEFT did not adapt. To train them, add target_parameters=['experts."
-                f"gate_up_proj', 'experts.down_proj'] to the LoraConfig. To leave them frozen, give the modules that "
-                f"you mean by longer names, such as 'shared_expert.{named[0]}'"
+                f"stacked tensor, which PEFT did not adapt. To train them, call moe_layer.add_lora, or add "
+                f"target_parameters=['experts.gate_up_proj', 'experts.down_proj'] to the LoraConfig. To leave them "
+                f"frozen, give the modules that you mean by longer names, such as 'shared_expert.{named[0]}'"
             )
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from moe_layer.hf.activations import fused_activation
 from moe_layer.hf.internals import apply_gate, apply_post_expert_norm
-from moe_layer.ops import fused_experts, grouped_gemm, permute, unpermute
-from moe_layer.precision import accumulation_dtype
+from moe_layer.ops import fused_experts
+from moe_layer.sorted_rows import SortedRows
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -38,18 +38,10 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
             interleaved=activation.interleaved,
         ).to(hidden_states.dtype)
 
-    rows, permutation = permute(x, top_k_index, len(up))
-    # Rows after the last live one borrow a real expert's number; nothing reads their results.
-    expert_of_row = top_k_index.flatten()[permutation.pair_of_row.clamp(min=0)].clamp(0, len(up) - 1)
-
-    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = grouped_gemm(rows, weight.mT if experts.is_transposed else weight, permutation.offsets)
-        if bias is None:
-            return out
-        return (out + bias.to(accumulation_dtype(out.dtype))[expert_of_row]).to(out.dtype)
-
-    h = project(rows, up, up_bias)
-    y = project((apply_gate(experts, h) if experts.has_gate else experts.act_fn(h)).to(h.dtype), down, down_bias)
+    batch = SortedRows(x, top_k_index, len(up))
+    up, down = (up.mT, down.mT) if experts.is_transposed else (up, down)
+    h = batch.project(batch.x, up, up_bias)
+    y = batch.project((apply_gate(experts, h) if experts.has_gate else experts.act_fn(h)).to(h.dtype), down, down_bias)
     if has_norm:
-        y = apply_post_expert_norm(experts, y, expert_of_row)
-    return unpermute(y, permutation, weights=top_k_weights).to(hidden_states.dtype)
+        y = apply_post_expert_norm(experts, y, batch.expert_of_row)
+    return batch.combine(y, top_k_weights).to(hidden_states.dtype)

@@ -112,7 +112,7 @@ def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, inpu
     router.configure(config)
 
     mix_in(Experts, experts)
-    experts.config = config
+    experts.config, experts.lora = config, None
     if not config.expert_bias:
         experts.gate_up_proj_bias = experts.down_proj_bias = None
 

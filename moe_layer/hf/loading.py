@@ -1,11 +1,12 @@
 """`from_pretrained`: published weights straight into a sharded model."""
 
 import contextlib
+import hashlib
 import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 from moe_layer.checks import FLOATS, require_one_of
 from moe_layer.hf.internals import may_go_unused
 from moe_layer.hf.pieces import Box, Piece, distinct_keys, locate
-from moe_layer.hf.ranks import failing_together
 from moe_layer.hf.skeleton import allocate, shares, skeleton, split_options
 from moe_layer.hf.swapping import swap
+from moe_layer.lora import add_lora
+from moe_layer.lora.peft_layers import plain_key
+from moe_layer.parallel.ranks import failing_together
 
 
 def from_pretrained(
@@ -31,6 +34,7 @@ def from_pretrained(
     revision: str | None = None,
     model_class: type | None = None,
     attn_implementation: str | None = None,
+    lora: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Loads an MoE from safetensors, swapped and in evaluation mode. Each rank reads only what it will hold.
@@ -39,6 +43,7 @@ def from_pretrained(
         ep_size: shards the model with `parallelize`; then call it on every rank. None: whole, on the CPU.
         dtype: by default the checkpoint's.
         model_class: such as `AutoModelForCausalLM`; by default the class that the config names.
+        lora: keywords of `add_lora`, which then runs before the model is sharded.
         options: `MoEConfig` fields, as for `swap`, and keywords of `parallelize`.
     """
     require_one_of("dtype", dtype, (None, *FLOATS))
@@ -50,16 +55,18 @@ def from_pretrained(
                 f"{name_or_folder} is quantised, and our layer trains plain floating-point weights. Load it "
                 "with transformers (dequantize=True in its quantization_config), and save that or call hf.swap on it"
             )
-        files = _Files(name_or_folder, revision)
+        files = WeightFiles(name_or_folder, revision)
         model = skeleton(model_class, config, dtype=dtype or config.dtype, attn_implementation=attn_implementation)
         model.name_or_path = model.config.name_or_path = str(name_or_folder)
-        pieces = _checked_pieces(swap(model, **overrides), files)
+        pieces = checked_pieces(swap(model, **overrides), files)
         if model.can_generate() and files.find(GENERATION_CONFIG_NAME):
             model.generation_config = GenerationConfig.from_pretrained(name_or_folder, revision=revision)
+        if lora is not None:
+            add_lora(model, **lora)
 
     allocate(model, ep_size, sharding, torch.device("cpu"))
     with failing_together(ep_size is not None):
-        held = shares(model)
+        held = {plain_key(key): share for key, share in shares(model).items()}
         for piece in pieces:
             share = held[piece.key]
             for chunk in (piece.box & share.box).chunks():
@@ -67,7 +74,7 @@ def from_pretrained(
     return model.eval()
 
 
-class _Files:
+class WeightFiles:
     """A checkpoint's safetensors. From the hub, a file is fetched when it is first read."""
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
@@ -110,6 +117,15 @@ class _Files:
                 )
             into.copy_(values)
 
+    def fingerprint(self) -> str:
+        """Tells one model's weights from another's, by the first values of each matrix in one of the files."""
+        digest = hashlib.sha256()
+        with self._open(cached_file(self.name, self.file_of[max(self.file_of)], revision=self.revision)) as file:
+            for key in sorted(file.keys()):
+                if (axes := len((stored := file.get_slice(key)).get_shape())) > 1:
+                    digest.update(stored[(slice(1),) * (axes - 1)].double().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
     @staticmethod
     @contextlib.contextmanager
     def _open(path: str) -> Iterator[Any]:
@@ -120,7 +136,7 @@ class _Files:
             raise ValueError(f"{path} is damaged: {error}") from error
 
 
-def _checked_pieces(model: PreTrainedModel, files: _Files) -> list[Piece]:
+def checked_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
     """Pieces that fill every tensor exactly once. Nothing is left at random."""
     located = locate(model, files.file_of)
     by_key = defaultdict(list)

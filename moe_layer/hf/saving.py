@@ -15,10 +15,11 @@ from transformers.utils import cached_file
 
 from moe_layer.checks import require
 from moe_layer.hf.internals import loaded_revision
+from moe_layer.hf.merging import merged
 from moe_layer.hf.pieces import Box
-from moe_layer.hf.ranks import failing_together, from_every_rank, rank
 from moe_layer.hf.skeleton import Share, shares
 from moe_layer.hf.writer import Export
+from moe_layer.parallel.ranks import failing_together, from_every_rank, rank
 
 
 def save_pretrained(
@@ -32,7 +33,8 @@ def save_pretrained(
 ) -> None:
     """Writes safetensors, configs and tokenizer in the family's published layout. Call it on every rank.
 
-    Rank 0 writes, receiving the others' shards a few megabytes at a time, so the ranks need no common disk.
+    Rank 0 writes, receiving the others' shards a few megabytes at a time, so the ranks need no common disk. The
+    adapters of `add_lora` are merged into what is written, and the model stays as it is.
 
     Args:
         model: a transformers model, or a wrapper around one, such as DeepSpeed's engine.
@@ -46,9 +48,10 @@ def save_pretrained(
     held = shares(source)
     require(not any(share.local.is_meta for share in held.values()), "model", "one with weights", "the meta device")
     whole = {key: torch.empty(share.shape, dtype=share.local.dtype, device="meta") for key, share in held.items()}
+    whole, fetch = merged(source, whole, _Gatherer(held))
     export = Export(source, whole, dtype=dtype, max_shard_size=max_shard_size, drop=drop)
 
-    values = export.values(_Gatherer(held))
+    values = export.values(fetch)
     with failing_together():
         try:
             if rank() == 0:

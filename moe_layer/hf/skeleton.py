@@ -13,6 +13,7 @@ from moe_layer.checks import require, require_one_of
 from moe_layer.hf.families import CONFIG_FIELDS
 from moe_layer.hf.internals import build
 from moe_layer.hf.pieces import Box
+from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize
 
 _SHARDING_OPTIONS = tuple(
@@ -62,6 +63,8 @@ def allocate(model: PreTrainedModel, ep_size: int | None, sharding: dict[str, An
         return
     # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype in a layer.
     dtype = model.dtype
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
+    factors = set(factor_keys(find_updates(model)))
+    for key, parameter in model.named_parameters():
+        if key not in factors:
+            parameter.data = parameter.data.to(dtype)
     parallelize(model, ep_size=ep_size, init_weights=False, **sharding)

@@ -64,10 +64,11 @@ def parallelize(
         _shard_experts(experts, mesh, device, compute_dtype)
         if mesh["dp"].size() == 1:
             unmanaged.update(experts.parameters())
+    stacked = {parameter for layer in layers for parameter in layer.experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks
     for unit in units:
-        _fully_shard(unit, world, compute_dtype, unmanaged)
+        _fully_shard(unit, world, compute_dtype, unmanaged, stacked)
         if compute_dtype is not None:
             unit.register_forward_pre_hook(functools.partial(_cast_inputs, compute_dtype), with_kwargs=True)
     if has_forward and ep_size > 1:
@@ -79,31 +80,35 @@ def parallelize(
 def _shard_experts(experts: Experts, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
     """An expert's gradient sums the losses of EP ranks, so it is divided by all ranks, not by the dp that hold it."""
     dp_size, ep_size = mesh.shape
-    experts.placement = DTensorPlacement()
-    if ep_size == 1 and dp_size > 1:
-        return  # ordinary parameters of their block
-    for module in experts.modules():
+    shard = functools.partial(_shard_stacks, mesh=mesh, device=device, dtype=dtype)
+    experts.placement = DTensorPlacement(shard, dtype, 1 / ep_size) if dp_size == 1 else DTensorPlacement(shard)
+    if ep_size > 1 or dp_size == 1:  # otherwise they are ordinary parameters of their block
+        shard(experts)
+
+
+def _shard_stacks(stacks: nn.Module, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
+    for module in stacks.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             split = DTensor.from_local(own_experts(parameter, mesh, device), mesh["ep"], [Shard(0)], run_check=False)
             module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
-    if dp_size == 1:
-        # With nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times.
-        experts.placement = DTensorPlacement(dtype, 1 / ep_size)
-        return
-    unit = _fully_shard(experts, mesh["dp"], dtype, set(), reshard_after_forward=True)
+    if mesh["dp"].size() == 1:
+        return  # with nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times
+    unit = _fully_shard(stacks, mesh["dp"], dtype, set(), set(stacks.parameters()), reshard_after_forward=True)
     unit.set_gradient_divide_factor(mesh.size())
     unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
 
 
 def _fully_shard(
-    module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, ignored: set[nn.Parameter], **options: Any
+    module: nn.Module,
+    mesh: DeviceMesh,
+    dtype: torch.dtype | None,
+    ignored: set[nn.Parameter],
+    stacked: set[nn.Parameter],
+    **options: Any,
 ) -> FSDPModule:
     master = next((parameter.dtype for parameter in module.parameters() if parameter.requires_grad), None)
     # FSDP2's own cast of the inputs would round routing weights.
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=master if dtype else None, cast_forward_inputs=False)
-    stacked = {
-        parameter for child in module.modules() if isinstance(child, Experts) for parameter in child.parameters()
-    }
 
     def even_split(parameter: nn.Parameter) -> Shard | None:
         """With fewer experts than ranks, a split by expert would leave ranks empty and pad what they gather."""

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 
 def world_size() -> int:
@@ -60,6 +61,10 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
 def share_default_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
     """A new group gets torch's default timeout, however short the default group's is."""
     group.set_timeout(timeout_of(_world(), device))
+
+
+def fsdp_has_run(model: nn.Module) -> bool:
+    return any(m._get_fsdp_state()._is_root is not None for m in model.modules() if isinstance(m, FSDPModule))
 
 
 def _world() -> dist.ProcessGroup:

@@ -33,6 +33,8 @@ def materialize(model: nn.Module, device: torch.device | str, *, init_weights: b
     """
     device = torch.device(device)
     empty = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]
+    stacks = [module for module in model.modules() if isinstance(module, Experts)]
+    adapters = {each.lora: each.placement for each in stacks if each.lora is not None and each.lora.up_a.is_meta}
     for tensor in empty:
         fresh = _unset(torch.empty_like(tensor, device=device))
         # Swapped, not replaced, so that tied weights stay tied.
@@ -41,7 +43,10 @@ def materialize(model: nn.Module, device: torch.device | str, *, init_weights: b
     model.to(device)
     if empty:
         pending = {tensor for tensor in empty if init_weights or not isinstance(tensor, nn.Parameter)}
+        pending -= {parameter for adapter in adapters for parameter in adapter.parameters()}
         _Filler(model, device, pending, init_weights).visit(model, None)
+    for adapter, placement in adapters.items():  # also for a model that will be loaded, whose files hold none
+        adapter.reset_parameters(placement)
     return model
 
 

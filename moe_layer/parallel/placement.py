@@ -1,6 +1,7 @@
 """Which part of each tensor a rank holds, and the split of the experts that both engines start from."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
 class SlicePlacement(Placement):
     """Each parameter is a plain tensor of this rank's experts. The engine keeps its copies on other ranks equal."""
 
+    takes_additions = False
+
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
 
@@ -60,8 +63,13 @@ class SlicePlacement(Placement):
 class DTensorPlacement(Placement):
     """Each parameter is a DTensor of all E experts. The operand is cast to `dtype`, and its gradient scaled."""
 
-    def __init__(self, dtype: torch.dtype | None = None, grad_scale: float = 1.0) -> None:
-        self.dtype, self.grad_scale = dtype, grad_scale
+    def __init__(
+        self, shard: Callable[[nn.Module], None], dtype: torch.dtype | None = None, grad_scale: float = 1.0
+    ) -> None:
+        self.shard, self.dtype, self.grad_scale = shard, dtype, grad_scale
+
+    def place(self, addition: nn.Module) -> None:
+        self.shard(addition)
 
     def operand(self, parameter: Tensor) -> Tensor:
         local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
@@ -97,12 +105,17 @@ def checked_layers(model: nn.Module, ep_size: int, max_rows: int | None) -> list
     layers = dict(moe_layers(model))
     expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
     require(bool(layers), "model", expected, type(model).__name__)
-    if any(isinstance(module, FSDPModule | DistributedDataParallel) for module in model.modules()) or _is_split(model):
+    if any(isinstance(module, FSDPModule | DistributedDataParallel) for module in model.modules()) or is_split(model):
         raise ValueError("model is already sharded or wrapped for data parallelism: pass the plain model, once")
     for name, layer in layers.items():
         E, where = layer.config.num_experts, f" in {name}" if name else ""
         require(E % ep_size == 0, "ep_size", f"a divisor of num_experts ({E}{where})", ep_size)
-        require(isinstance(layer.experts, Experts), f"the experts{where}", "free of adapters", type(layer.experts))
+        require(
+            isinstance(layer.experts, Experts),
+            f"the experts{where}",
+            "free of PEFT's adapters (use moe_layer.add_lora)",
+            type(layer.experts),
+        )
         for key, parameter in layer.experts.named_parameters(f"{name}.experts".lstrip(".")):
             require(parameter.shape[:1] == (E,), key, f"stacked over the {E} experts", list(parameter.shape))
     return list(layers.values())
@@ -123,7 +136,7 @@ def connect(layers: list[MoELayer], mesh: DeviceMesh, max_rows: int | None) -> N
             layer.dispatcher = AllToAllDispatcher(layer.config, wire, meter, layer=number, max_rows=max_rows)
 
 
-def _is_split(model: nn.Module) -> bool:
+def is_split(model: nn.Module) -> bool:
     return any(isinstance(module, Experts) and type(module.placement) is not Placement for module in model.modules())
 
 
@@ -132,7 +145,7 @@ def _refuse_plain_ddp() -> None:
     """DDP's constructor registers its module before it overwrites every rank's parameters with rank 0's."""
 
     def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel) and child is not None and _is_split(child):
+        if isinstance(parent, DistributedDataParallel) and child is not None and is_split(child):
             raise ValueError(
                 "DistributedDataParallel cannot wrap a model whose experts are sharded: it would overwrite them with "
                 "rank 0's. The sharded model already averages its gradients over all ranks, so use it as it is"

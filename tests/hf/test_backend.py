@@ -15,6 +15,7 @@ from transformers.activations import ACT2FN
 from transformers.distributed import DistributedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
+from moe_layer import sorted_rows
 from moe_layer.hf import backend
 from tests.hf.tiny import FAMILIES, E, H, I, K, assert_match, batch, build, gradients, greedy, step
 from tests.ranks import run_ranks
@@ -29,8 +30,8 @@ def calls(monkeypatch):
         made.append(op.__name__)
         return op(*args, **kwargs)
 
-    for name in ("fused_experts", "grouped_gemm"):
-        monkeypatch.setattr(backend, name, functools.partial(counted, getattr(backend, name)))
+    for module, name in ((backend, "fused_experts"), (sorted_rows, "grouped_gemm")):
+        monkeypatch.setattr(module, name, functools.partial(counted, getattr(module, name)))
     return made
 
 

@@ -50,13 +50,13 @@ def test_every_family_matches_stock_at_ep_2(name, at_ep_2):
 
 
 def _load_and_save(folder):
-    read, counts = loading._Files.read, {}
+    read, counts = loading.WeightFiles.read, {}
 
     def counted(self, piece, box, *, into):
         counts[ep_size] += box.volume * (".experts." in piece.key)
         read(self, piece, box, into=into)
 
-    loading._Files.read = counted
+    loading.WeightFiles.read = counted
     for family in ("mixtral", "gpt_oss"):
         for ep_size in (1, 2):
             counts[ep_size] = 0

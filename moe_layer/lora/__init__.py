@@ -1,0 +1,6 @@
+"""LoRA on the routed experts, and adapters in PEFT's format."""
+
+from moe_layer.lora.adding import add_lora
+from moe_layer.lora.files import load_adapter, save_adapter
+
+__all__ = ["add_lora", "load_adapter", "save_adapter"]

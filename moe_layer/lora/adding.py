@@ -1,0 +1,99 @@
+"""`add_lora`: freezes a model and gives its routed experts adapters."""
+
+import math
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from moe_layer.checks import require, require_int
+from moe_layer.experts import Experts
+from moe_layer.layer import moe_layers
+from moe_layer.lora.adapter import ExpertLora
+from moe_layer.lora.peft_layers import adapt_linears, find_linears, has_peft_adapters, keep_experts_in_files
+from moe_layer.parallel.groups import fsdp_has_run
+from moe_layer.parallel.placement import is_split
+from moe_layer.precision import accumulation_dtype
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def add_lora(
+    model: Model, rank: int = 16, *, alpha: float | None = None, dropout: float = 0.0, modules: Collection[str] = ()
+) -> Model:
+    """Adds a trainable low-rank update to every routed expert, in place, and returns `model`. Outputs do not change.
+
+    Everything else is frozen, except in a model that PEFT has prepared, where what trains goes on training. The
+    adapters are fp32 beside 16-bit weights. Their values depend on the last `torch.manual_seed`, and not on the layout.
+    Call it before building the optimizer.
+
+    Args:
+        alpha: the update is (alpha / rank) · B · A. By default alpha is the rank.
+        dropout: on the adapters' inputs, in training.
+        modules: also gives PEFT's LoRA, with the same settings, to the linear layers that have or lie under one of
+            these names, as in ["q_proj", "v_proj"] or ["self_attn"].
+    """
+    check_settings(rank, alpha, dropout, modules)
+    alpha = rank if alpha is None else alpha
+    stacks = _checked_stacks(model)
+    if modules and (is_split(model) or has_peft_adapters(model)):
+        raise ValueError(
+            "modules needs a model that is not yet sharded and has no PEFT adapter: call add_lora before parallelize, "
+            "or pass lora= to hf.from_pretrained"
+        )
+    linears = find_linears(model, modules)
+
+    if linears:
+        adapt_linears(model, linears, rank=rank, alpha=alpha, dropout=dropout)
+    elif not has_peft_adapters(model):
+        model.requires_grad_(False)
+    for number, experts in enumerate(stacks):
+        experts.requires_grad_(False)
+        lora = ExpertLora(
+            experts.config,
+            rank=rank,
+            alpha=alpha,
+            dropout=dropout,
+            seed=(torch.initial_seed(), number),
+            device=experts.down_proj.device,
+            dtype=accumulation_dtype(experts.down_proj.dtype),
+        )
+        experts.placement.place(lora)
+        experts.lora = lora.train(experts.training)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.grad = None  # an optimizer steps whatever has a gradient
+    keep_experts_in_files(model)
+    return model
+
+
+def check_settings(rank: Any, alpha: Any, dropout: Any, modules: Any, prefix: str = "") -> None:
+    def is_number(value: Any) -> bool:
+        return isinstance(value, int | float) and not isinstance(value, bool)
+
+    require_int(f"{prefix}rank", rank, 1)
+    require(alpha is None or (is_number(alpha) and 0 < alpha < math.inf), f"{prefix}alpha", "positive", alpha)
+    require(is_number(dropout) and 0 <= dropout < 1, f"{prefix}dropout", "at least 0 and below 1", dropout)
+    is_list = isinstance(modules, Collection) and not isinstance(modules, str)
+    require(is_list and all(isinstance(name, str) for name in modules), f"{prefix}modules", "a list of names", modules)
+
+
+def _checked_stacks(model: nn.Module) -> list[Experts]:
+    require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
+    stacks = list(dict.fromkeys(layer.experts for _, layer in moe_layers(model)))
+    expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
+    require(bool(stacks), "model", expected, type(model).__name__)
+    for experts in stacks:
+        if not isinstance(experts, Experts):
+            raise ValueError(
+                "PEFT has adapted the routed experts already: leave them out of its target_parameters, and out of its "
+                "target_modules, where gate_proj, up_proj and down_proj may stand for them"
+            )
+        if experts.lora is not None:
+            raise ValueError("this model's experts have an adapter already")
+        if not experts.placement.takes_additions:
+            raise ValueError("DeepSpeed has fixed what trains: call add_lora before moe_layer.deepspeed.initialize")
+    if fsdp_has_run(model):
+        raise ValueError("FSDP2 fixes what trains at a model's first forward: call add_lora before it")
+    return stacks

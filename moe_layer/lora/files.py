@@ -1,0 +1,111 @@
+"""`save_adapter` and `load_adapter`: between a model in any layout and a folder that stock PEFT reads and writes."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moe_layer.experts import Experts
+from moe_layer.layer import moe_layers
+from moe_layer.lora import peft_format
+from moe_layer.lora.adding import add_lora
+from moe_layer.lora.peft_format import Factors
+from moe_layer.lora.peft_layers import has_peft_adapters, plain_key, unwrapped
+from moe_layer.lora.updates import factor_keys, find_updates
+from moe_layer.parallel.placement import global_state_dict, is_split, local_part
+from moe_layer.parallel.ranks import failing_together, rank
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Writes the experts' adapters, and PEFT's on linear layers, as one adapter for `PeftModel.from_pretrained`.
+
+    Call it on every rank if the model is sharded; rank 0 writes.
+    """
+    model = unwrapped(model)
+    check_complete(model)
+    state, sharded = global_state_dict(model), is_split(model)
+    writes = not sharded or rank() == 0
+
+    def whole(key: str) -> Tensor:
+        tensor = state[key]
+        if tensor.is_meta:
+            raise ValueError(f"{key} is on the meta device, and has no values to save")
+        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return tensor.to("cpu" if writes else "meta")
+
+    factors = collect(model, whole)
+    with failing_together(sharded):
+        if writes:
+            peft_format.write(Path(folder), model, factors, getattr(model, "name_or_path", None))
+
+
+def collect(model: nn.Module, whole: Callable[[str], Tensor]) -> dict[str, Factors]:
+    return {key: Factors(whole(u.a), whole(u.b), u.scale) for key, u in find_updates(model).items()}
+
+
+def check_complete(model: nn.Module) -> None:
+    """Raises unless the factors are all that training changes."""
+    if not (factors := set(factor_keys(find_updates(model)))):
+        raise ValueError("this model's experts have no adapter: call moe_layer.add_lora first")
+    others = [key for key, p in model.named_parameters() if key not in factors and (p.requires_grad or ".lora_" in key)]
+    others += [f"the selection bias of {name}" for name, layer in moe_layers(model) if layer.config.bias_update_rate]
+    if others:
+        raise ValueError(
+            f"an adapter holds one plain LoRA and would lose {others[0]}, which trains too: save merged weights"
+        )
+
+
+def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """Loads a PEFT adapter into `model`, ready to train on, and returns `model`. Call it on every rank.
+
+    A model without adapters gets them from `add_lora`. One that has them keeps its settings: its rank may be higher
+    than the stored one, and B is rescaled to its alpha. If the adapter does not fit, nothing changes.
+    """
+    inner = unwrapped(model)
+    if any(parameter.is_meta for parameter in inner.parameters()):
+        raise ValueError("the model is on the meta device: load its weights before its adapter")
+    with failing_together(is_split(inner)):
+        stored = peft_format.read(Path(folder).expanduser(), inner)
+        _check_shapes(inner, stored)
+    if not find_updates(inner):
+        widest = max(stored.values(), key=lambda factors: factors.rank)
+        linears = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
+        modules = () if has_peft_adapters(inner) else linears
+        add_lora(model, widest.rank, alpha=widest.scale * widest.rank, modules=modules)
+
+    updates, state = find_updates(inner), global_state_dict(inner)
+    for key, factors in stored.items():
+        if key not in updates or updates[key].rank < factors.rank:
+            held = f"rank {updates[key].rank}" if key in updates else "no adapter"
+            raise ValueError(f"the adapter has rank {factors.rank} on {key}, where the model has {held}")
+    for key, update in updates.items():
+        local_part(state[update.b])[0].zero_()  # so ranks beyond the stored ones add nothing, yet can learn
+        if key in stored:
+            a, b, scale = stored[key]
+            _fill_corner(state[update.a], a)
+            _fill_corner(state[update.b], b.double() * (scale / update.scale))
+    return model
+
+
+def _check_shapes(model: nn.Module, stored: dict[str, Factors]) -> None:
+    shapes = {plain_key(key): list(tensor.shape) for key, tensor in global_state_dict(model).items()}
+    for key, (a, b, _) in stored.items():
+        owner = model.get_submodule(key.rpartition(".")[0])
+        sizes = [b.shape[-2], a.shape[-1]]
+        shape = [*a.shape[:-2], *(sizes[::-1] if isinstance(owner, Experts) and owner.config.transposed else sizes)]
+        if shape != shapes.get(key):
+            raise ValueError(f"the adapter is for a {key} of shape {shape}, and the model's is {shapes.get(key)}")
+
+
+@torch.no_grad()
+def _fill_corner(tensor: Tensor, values: Tensor) -> None:
+    """Writes `values` at the start of each axis of a tensor that may be sharded."""
+    local, region = local_part(tensor)
+    mine = values[region]
+    local[tuple(slice(size) for size in mine.shape)].copy_(mine)

@@ -1,0 +1,151 @@
+"""PEFT's adapter folders. The only file that knows their keys and layouts.
+
+PEFT keeps a stack of experts in two matrices: A is [E·rank, in] by expert, and B is [out, rank·E] by rank. It wraps
+the experts once per adapted tensor, so the first of two is found under `base_layer`.
+"""
+
+import json
+import math
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from moe_layer.experts import Experts
+from moe_layer.layer import moe_layers
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_STACKS = ("gate_up_proj", "down_proj")
+# With any of these an adapter is more than its factors.
+_VARIANTS = ("use_dora", "fan_in_fan_out", "use_qalora", "alora_invocation_tokens", "layer_replication", "use_bdlora")
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the frozen weights
+
+
+class Factors(NamedTuple):
+    a: Tensor  # [rank, in] or [E, rank, in]
+    b: Tensor  # [out, rank] or [E, out, rank]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[-1]
+
+
+def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str | None) -> None:
+    """`factors` are by their weight's key. An adapter already in `folder` stays until the new one is written."""
+    from safetensors.torch import save_file
+
+    tensors: dict[str, Tensor] = {}
+    settings: dict[str, tuple[int, float]] = {}  # rank and alpha, by PEFT's name for the target
+    for key, (a, b, scale) in factors.items():
+        owner, _, weight = key.rpartition(".")
+        settings[key if a.ndim == 3 else owner] = (b.shape[-1], _tidy(scale * b.shape[-1]))
+        if a.ndim == 3:
+            a, b = _oriented(model.get_submodule(owner), a, b)
+            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+            owner += ".base_layer" if weight == _STACKS[0] else ""
+        tensors |= {f"{_PREFIX}{owner}.lora_{name}.weight": t.contiguous() for name, t in (("A", a), ("B", b))}
+
+    ((rank, alpha), _), *_ = Counter(settings.values()).most_common()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if type(model).__name__.endswith("ForCausalLM") else None,
+        "base_model_name_or_path": base or None,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0,  # PEFT refuses any on stacked experts
+        "target_modules": [name for name in settings if name not in factors],
+        "target_parameters": [name for name in settings if name in factors],
+        "rank_pattern": {re.escape(name): own for name, (own, _) in settings.items() if own != rank},
+        "alpha_pattern": {re.escape(name): own for name, (_, own) in settings.items() if own != alpha},
+        "inference_mode": True,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+        save_file(tensors, Path(partial, WEIGHTS), {"format": "pt"})
+        Path(partial, CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        for name in (WEIGHTS, CONFIG):
+            Path(partial, name).replace(folder / name)
+
+
+def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
+    """By their weight's key. Raises unless they are all that the adapter holds."""
+    config, tensors = _open(folder)
+    found = {}
+
+    def take(stem: str, target: str) -> Factors:
+        a, b = (tensors.pop(f"{_PREFIX}{stem}.lora_{name}.weight", None) for name in "AB")
+        if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] > 0:
+            raise ValueError(f"the adapter {folder} is damaged: it lacks two matching factors for {target}")
+        rank, alpha = _setting(config, "r", "rank", target), _setting(config, "lora_alpha", "alpha", target)
+        return Factors(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+    for name, layer in moe_layers(model):
+        owner, E = f"{name}.experts".lstrip("."), layer.config.num_experts
+        stems = [stem for stem in (f"{owner}.base_layer", owner) if f"{_PREFIX}{stem}.lora_A.weight" in tensors]
+        keys = [f"{owner}.{weight}" for weight in _STACKS]
+        keys = keys if len(stems) == 2 else [key for key in keys if _is_target(config, key)]
+        for stem, key in zip(stems, keys, strict=False) if len(stems) == len(keys) else ():
+            a, b, scale = take(stem, key)
+            if len(a) != E * (rank := _setting(config, "r", "rank", key)):
+                raise ValueError(f"the adapter {folder} has {len(a)} rows for {key}, not {E} experts of rank {rank}")
+            a, b = _oriented(layer.experts, a.unflatten(0, (E, rank)), b.unflatten(1, (rank, E)).permute(2, 0, 1))
+            found[key] = Factors(a, b, scale)
+    for name, module in model.named_modules():
+        name = name.removesuffix(".base_layer")
+        if isinstance(module, nn.Linear) and f"{_PREFIX}{name}.lora_A.weight" in tensors:
+            found[f"{name}.weight"] = take(name, name)
+
+    if tensors or not found:
+        first = min(tensors, default="no tensor").removeprefix(_PREFIX)
+        by_expert = re.search(r"experts\.\d+\.", first) is not None
+        remedy = ". It is stored expert by expert: load it with PEFT and save it again" if by_expert else ""
+        raise ValueError(
+            f"the adapter {folder} holds {first}, and only LoRA on this model's routed experts and linear layers "
+            f"can be loaded{remedy}"
+        )
+    return found
+
+
+def _open(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    if missing := [name for name in (CONFIG, WEIGHTS) if not (folder / name).is_file()]:
+        raise ValueError(f"{folder} is not a folder with a PEFT adapter: found no {missing[0]}")
+    try:
+        config, tensors = dict(json.loads((folder / CONFIG).read_text(encoding="utf-8"))), load_file(folder / WEIGHTS)
+    except (ValueError, TypeError, SafetensorError) as error:
+        raise ValueError(f"the adapter {folder} is damaged: {error}") from error
+    beyond = [key for key in _VARIANTS if config.get(key)]
+    beyond += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    beyond += ["peft_type"] * (config.get("peft_type") != "LORA")
+    if beyond:
+        raise ValueError(f"the adapter {folder} has {beyond[0]}={config.get(beyond[0])!r}, and only plain LoRA loads")
+    return config, tensors
+
+
+def _setting(config: dict[str, Any], key: str, kind: str, target: str) -> Any:
+    patterns = config.get(f"{kind}_pattern") or {}
+    value = next((v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", target)), config.get(key))
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"the adapter's {key} must be positive, got {value!r}")
+    return value
+
+
+def _is_target(config: dict[str, Any], key: str) -> bool:
+    return any(f".{key}".endswith(f".{target}") for target in config.get("target_parameters") or ())
+
+
+def _oriented(experts: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Between our factors and PEFT's, either way. It takes [E, in, out] for [E, out, in] unless the module says so."""
+    assert isinstance(experts, Experts)
+    return (a, b) if experts.config.transposed == getattr(experts, "is_transposed", False) else (b.mT, a.mT)
+
+
+def _tidy(alpha: float) -> float:
+    return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-12) else alpha
