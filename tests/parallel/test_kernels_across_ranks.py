@@ -12,7 +12,7 @@ from moe_layer.bench.dispatch import MirrorWire
 from moe_layer.parallel import dispatch_stats
 from moe_layer.parallel.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.traffic import TrafficMeter
-from tests.parallel.harness import Case, assert_matches_oracle, train
+from tests.parallel.harness import ZERO, Case, assert_matches_oracle, train
 from tests.ranks import run_ranks
 
 # One shape for all runs, so that few kernels are compiled.
@@ -28,12 +28,12 @@ RUNS = {
 BF16 = dataclasses.replace(CASE, options={"compute_dtype": torch.bfloat16}).but(top_k=8, backend="auto")
 
 
-def train_each(runs, device):
-    return [train("fsdp", ep, case, device) for ep, case, _ in runs.values()]
+def train_each(engine, runs, device):
+    return [train(engine, ep, case, device) for ep, case, _ in runs.values()]
 
 
-def check(runs, device):
-    results = run_ranks(train_each, 2, runs, device, device=device)
+def check(runs, device, engine="fsdp"):
+    results = run_ranks(train_each, 2, engine, runs, device, device=device)
     failures = []
     for (label, (_, case, tolerance)), by_rank in zip(runs.items(), zip(*results, strict=True), strict=True):
         try:
@@ -47,6 +47,13 @@ def check(runs, device):
 def test_two_ranks_on_one_card_match_one_process():
     runs = {label: (2, case, 1e-5) for label, case in RUNS.items()}
     check(runs | {"EP 1": (1, CASE, 1e-5), "bf16, every expert chosen": (2, BF16, 0.03)}, "cuda:0")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ZERO)
+def test_two_deepspeed_ranks_on_one_card_match_one_process(engine):
+    labels = ("accumulated and clipped", "every token to rank 0", "no token on one rank")
+    check({label: (2, RUNS[label], 1e-5) for label in labels}, "cuda:0", engine)
 
 
 @pytest.mark.slow
