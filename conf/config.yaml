@@ -5,14 +5,8 @@ defaults:
   - model: tiny
   - moe: null
   - engine: fsdp
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 hydra:
-  # Hydra would give each rank a folder of its own. The job has one, run.dir.
-  run:
-    dir: .
-  output_subdir: null
   help:
     template: |
       Trains a Mixture-of-Experts language model.

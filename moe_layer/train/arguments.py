@@ -27,6 +27,9 @@ _KEYS = tuple(flatten(asdict(Config())))
 _PATHS = {"run.dir", "model.name"} | {
     f"data.{key}" for key in ("path", "eval_path", "cache_dir", "tokenizer", "chat_template", "column")
 }
+# Hydra would give each rank a folder and a log under outputs/. The job has one folder, run.dir. These are not in
+# conf/config.yaml because --config-path replaces that file.
+_NO_OUTPUT = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
 
 ConfigStore.instance().store(name="moe_layer_schema", node=Config)
 
@@ -40,7 +43,7 @@ def parse(arguments: Sequence[str]) -> Config | None:
         trees.append(tree)
 
     try:
-        with _command_line(list(_for_hydra(arguments))):
+        with _command_line([*_NO_OUTPUT, *_for_hydra(arguments)]):
             collect()
         if not trees:
             return None

@@ -33,6 +33,13 @@ def test_overrides_and_the_flags_of_deepspeeds_launcher(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())  # Hydra leaves no folder and no log
 
 
+def test_the_config_of_a_run_leaves_no_folder_of_hydras_either(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text("train: {steps: 7}\n")
+    assert parse(["--config-path", str(tmp_path)]).train.steps == 7
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
 def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
     assert parse(["model=owner/name-1.5B"]).model.name == "owner/name-1.5B"
     (tmp_path / "model").mkdir()
