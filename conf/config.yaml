@@ -4,6 +4,7 @@ defaults:
   - _self_
   - model: tiny
   - moe: null
+  - lora: null
   - engine: fsdp
 
 hydra:
@@ -22,6 +23,8 @@ hydra:
       Model      model=small                           pretrain a preset; model.config.num_hidden_layers=8 changes it
                  model=OWNER/NAME                      fine-tune an MoE from the hub, or from a folder
                  model=OWNER/NAME model.upcycle=true moe.num_experts=8 moe.top_k=2      upcycle a dense one
+      LoRA       lora=experts  or  lora=experts_and_attention      train adapters, and freeze the rest
+                 lora.rank=8  lora.alpha=16  lora.dropout=0.05  lora.adapter=FOLDER     start from a PEFT adapter
       Balancing  moe=load_loss  or  moe=loss_free      moe.* sets any field of MoEConfig
       Scale      parallel.ep=8  engine=deepspeed  train.activation_checkpointing=true  train.compile=true
       Steps      train.steps=1000  train.seq_len=2048  train.global_batch_size=64  train.micro_batch_size=4

@@ -26,7 +26,7 @@ SUITES = {
 COMMANDS = {
     "bench": Command(SUITES["block"].module, "measure speed, memory and accuracy"),
     "tune": Command("moe_layer.tune", "search for this GPU's best tiles, and save them"),
-    "export": Command("moe_layer.hf.export", "turn a training checkpoint into a transformers model"),
+    "export": Command("moe_layer.hf.export", "turn a training checkpoint into a transformers model or a PEFT adapter"),
     "report": Command("moe_layer.train.monitor.report", "draw the metrics of runs to a picture"),
     "dashboard": Command("moe_layer.train.monitor.dashboard", "create a wandb workspace for the trainer's metrics"),
 }

@@ -1,26 +1,38 @@
-"""`moe-layer export`: a training checkpoint of either engine into a folder that plain transformers loads."""
+"""`moe-layer export`: a training checkpoint of either engine into a folder that plain transformers, or PEFT, loads."""
 
 import argparse
+from collections.abc import Container
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from moe_layer.checkpoint_files import WEIGHTS, CheckpointReader, find_checkpoint
 from moe_layer.hf.families import CONFIG_FIELDS
-from moe_layer.hf.pieces import Box
+from moe_layer.hf.frozen import StoredBase, absolute, recorded_base
+from moe_layer.hf.merging import merged
+from moe_layer.hf.pieces import Box, Fetch
 from moe_layer.hf.saving import stored_tokenizer
 from moe_layer.hf.skeleton import skeleton
 from moe_layer.hf.swapping import swap
-from moe_layer.hf.writer import DROPPABLE, Export
+from moe_layer.hf.writer import DROPPABLE, Export, check_options
+from moe_layer.lora import add_lora, peft_format
+from moe_layer.lora.files import collect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder, whose newest one is taken")
     parser.add_argument("output", type=Path, help="a new or empty folder")
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as in the checkpoint")
+    parser.add_argument("--adapter", action="store_true", help="of a LoRA run: an adapter for PEFT, not merged weights")
+    parser.add_argument("--base", help="of a LoRA run: where its frozen weights are, if they have moved")
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="default: as in the checkpoint, and float32 for a LoRA run",
+    )
     parser.add_argument("--max-shard-size", default="5GB", help="of each safetensors file (default: %(default)s)")
     parser.add_argument(
         "--drop",
@@ -50,9 +62,61 @@ def run(args: argparse.Namespace) -> None:
         if key.startswith(WEIGHTS)
     }
     dtype = getattr(torch, args.dtype) if args.dtype else None
+    fetch: Fetch = _ChunkReader(reader)
+    if "lora" in reader.manifest:
+        name, base = _checked_base(folder, reader.manifest, model, args.base)
+        add_lora(model, **reader.manifest["lora"]["settings"])
+        if args.adapter:
+            _check_adapter_is_all(model, name, base, tensors, fetch, args.drop)
+            factors = collect(model, lambda key: fetch(key, Box.whole(tensors[key].shape)).to(dtype or torch.float32))
+            peft_format.write(args.output, model, factors, name)
+            if (tokenizer := stored_tokenizer(folder)) is not None:
+                tokenizer.save_pretrained(args.output)
+            print(f"Exported {folder} to {args.output} as an adapter for {name}")
+            return
+        tensors, fetch = merged(model, base.parameters | tensors, _either(tensors, fetch, base))
+    elif args.adapter or args.base:
+        raise ValueError(f"--adapter and --base are for LoRA runs, and {folder} trained all of its weights")
     export = Export(model, tensors, dtype=dtype, max_shard_size=args.max_shard_size, drop=args.drop)
-    export.write(args.output, export.values(_ChunkReader(reader)), stored_tokenizer(folder))
+    export.write(args.output, export.values(fetch), stored_tokenizer(folder))
     print(f"Exported {folder} to {args.output} as {export.config.architectures[0]}")
+
+
+def _checked_base(
+    folder: Path, manifest: dict[str, Any], model: PreTrainedModel, given: str | None
+) -> tuple[str, StoredBase]:
+    name = recorded_base(folder, manifest) if given is None else absolute(given)
+    remedy = "Name the place of the right ones with --base"
+    try:
+        base = StoredBase(name, model)
+        digest = base.digest()
+    except ValueError as error:
+        raise ValueError(f"{folder} holds adapters without their frozen weights: {error}. {remedy}") from error
+    if digest != manifest["lora"]["digest"]:
+        raise ValueError(f"the weights of {name} are not those that {folder} was trained on. {remedy}")
+    return name, base
+
+
+def _check_adapter_is_all(
+    model: PreTrainedModel, name: str, base: StoredBase, tensors: dict[str, Tensor], fetch: Fetch, drop: list[str]
+) -> None:
+    """PEFT takes the routing, and the selection bias, from the base."""
+    stock = swap(skeleton(AutoModelForCausalLM, AutoConfig.from_pretrained(name, trust_remote_code=False)))
+    try:
+        check_options(model, stock, drop)
+    except ValueError as error:
+        raise ValueError(f"an adapter runs with the config of {name}, where {error}") from error
+    for key, buffer in stock.named_buffers():
+        box = Box.whole(buffer.shape)
+        if key in tensors and "selection_bias" not in drop and not torch.equal(fetch(key, box).float(), base(key, box)):
+            raise ValueError(
+                f"an adapter would lose {key}, which training changed: export merged weights, or pass "
+                "--drop selection_bias"
+            )
+
+
+def _either(keys: Container[str], first: Fetch, second: Fetch) -> Fetch:
+    return lambda key, box: (first if key in keys else second)(key, box)
 
 
 class _ChunkReader:

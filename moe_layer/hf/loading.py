@@ -1,7 +1,6 @@
 """`from_pretrained`: published weights straight into a sharded model."""
 
 import contextlib
-import hashlib
 import json
 import os
 import warnings
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from moe_layer.checks import FLOATS, require_one_of
@@ -32,6 +31,7 @@ def from_pretrained(
     ep_size: int | None = None,
     dtype: torch.dtype | None = None,
     revision: str | None = None,
+    config: PreTrainedConfig | None = None,
     model_class: type | None = None,
     attn_implementation: str | None = None,
     lora: Mapping[str, Any] | None = None,
@@ -42,6 +42,7 @@ def from_pretrained(
     Args:
         ep_size: shards the model with `parallelize`; then call it on every rank. None: whole, on the CPU.
         dtype: by default the checkpoint's.
+        config: by default the checkpoint's.
         model_class: such as `AutoModelForCausalLM`; by default the class that the config names.
         lora: keywords of `add_lora`, which then runs before the model is sharded.
         options: `MoEConfig` fields, as for `swap`, and keywords of `parallelize`.
@@ -49,7 +50,8 @@ def from_pretrained(
     require_one_of("dtype", dtype, (None, *FLOATS))
     overrides, sharding = split_options(options, ep_size)
     with failing_together(ep_size is not None):
-        config = AutoConfig.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
+        if config is None:
+            config = AutoConfig.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
         if getattr(config, "quantization_config", None) is not None:
             raise ValueError(
                 f"{name_or_folder} is quantised, and our layer trains plain floating-point weights. Load it "
@@ -116,15 +118,6 @@ class WeightFiles:
                     f"{piece.stored_key} is quantised ({values.dtype}) in {file_name}: dequantise it first"
                 )
             into.copy_(values)
-
-    def fingerprint(self) -> str:
-        """Tells one model's weights from another's, by the first values of each matrix in one of the files."""
-        digest = hashlib.sha256()
-        with self._open(cached_file(self.name, self.file_of[max(self.file_of)], revision=self.revision)) as file:
-            for key in sorted(file.keys()):
-                if (axes := len((stored := file.get_slice(key)).get_shape())) > 1:
-                    digest.update(stored[(slice(1),) * (axes - 1)].double().numpy().tobytes())
-        return digest.hexdigest()[:16]
 
     @staticmethod
     @contextlib.contextmanager

@@ -63,7 +63,7 @@ class Export:
         model_class = next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule))
         stock = skeleton(model_class, model.config)
         if any(moe_layers(model)):
-            _check_options(model, swap(skeleton(model_class, model.config)), drop)
+            check_options(model, swap(skeleton(model_class, model.config)), drop)
         _check_tensors(stock, tensors, drop)
 
         parameters = dict(stock.named_parameters())
@@ -172,7 +172,7 @@ def _parse_size(size: int | str) -> int:
     return limit
 
 
-def _check_options(model: PreTrainedModel, reloaded: PreTrainedModel, drop: Collection[str]) -> None:
+def check_options(model: PreTrainedModel, reloaded: PreTrainedModel, drop: Collection[str]) -> None:
     for (name, layer), (_, stock) in zip(moe_layers(model), moe_layers(reloaded), strict=True):
         ours, theirs = _behaviour(layer.config), _behaviour(stock.config)
         for option in ours:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -74,10 +74,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
         stored = peft_format.read(Path(folder).expanduser(), inner)
         _check_shapes(inner, stored)
     if not find_updates(inner):
-        widest = max(stored.values(), key=lambda factors: factors.rank)
-        linears = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
-        modules = () if has_peft_adapters(inner) else linears
-        add_lora(model, widest.rank, alpha=widest.scale * widest.rank, modules=modules)
+        add_lora(model, **_settings(stored) | ({"modules": ()} if has_peft_adapters(inner) else {}))
 
     updates, state = find_updates(inner), global_state_dict(inner)
     for key, factors in stored.items():
@@ -91,6 +88,19 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
             _fill_corner(state[update.a], a)
             _fill_corner(state[update.b], b.double() * (scale / update.scale))
     return model
+
+
+def stored_settings(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keywords of `add_lora` that make room for an adapter in `model`, which may be on the meta device."""
+    stored = peft_format.read(Path(folder).expanduser(), model)
+    _check_shapes(model, stored)
+    return _settings(stored)
+
+
+def _settings(stored: dict[str, Factors]) -> dict[str, Any]:
+    widest = max(stored.values(), key=lambda factors: factors.rank)
+    linears = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
+    return {"rank": widest.rank, "alpha": widest.scale * widest.rank, "modules": linears}
 
 
 def _check_shapes(model: nn.Module, stored: dict[str, Factors]) -> None:

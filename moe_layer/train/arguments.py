@@ -24,7 +24,7 @@ from moe_layer.train.errors import JobError
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
 _KEYS = tuple(flatten(asdict(Config())))
-_PATHS = {"run.dir", "model.name"} | {
+_PATHS = {"run.dir", "model.name", "lora.adapter"} | {
     f"data.{key}" for key in ("path", "eval_path", "cache_dir", "tokenizer", "chat_template", "column")
 }
 # Hydra would give each rank a folder and a log under outputs/. The job has one folder, run.dir. These are not in

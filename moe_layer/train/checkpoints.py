@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_layer.checkpoint_files import FORMAT, MANIFEST, WEIGHTS, CheckpointReader, list_checkpoints, step_folder
+from moe_layer.lora.updates import find_updates
 from moe_layer.parallel import global_state_dict
 from moe_layer.train.engines import Engine
 from moe_layer.train.errors import JobError
@@ -40,7 +41,7 @@ class Saver:
     def save(self, step: int) -> None:
         self.wait()
         # Not dcp.async_save, which copies whole storages and fails on DTensors that are views of ZeRO's flat buffers.
-        state = _weights(self._engine) | _optimizer(self._engine)
+        state = _weights(self._engine.model) | _optimizer(self._engine)
         copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
         folder = self._scratch(step_folder(self._run_dir, step))
         writer = _Writer(folder, lambda: self._publish(folder, step))
@@ -91,15 +92,25 @@ class Saver:
 
 
 def load(folder: Path, engine: Engine, world: World, *, optimizer: bool) -> None:
+    load_weights(folder, engine.model, world)
+    engine.adopt_weights()
+    if optimizer:
+        _read(_optimizer(engine), CheckpointReader(folder), world)
+
+
+def load_weights(folder: Path, model: nn.Module, world: World) -> None:
     reader = CheckpointReader(folder)
-    weights = _weights(engine)
+    weights = _weights(model)
     saved = {key for key in reader.tensors if key.startswith(WEIGHTS)}
     if unused := sorted(key for key in saved - weights.keys() if not key.endswith("global_load")):
         raise JobError(f"the checkpoint {folder} holds {unused[0]}, which this model has no place for")
     _read({key: t for key, t in weights.items() if key in saved or not key.endswith(_BALANCE_STATE)}, reader, world)
-    engine.adopt_weights()
-    if optimizer:
-        _read(_optimizer(engine), reader, world)
+
+
+def load_buffers(folder: Path, model: nn.Module, world: World) -> None:
+    reader = CheckpointReader(folder)
+    wanted = reader.tensors.keys() & {WEIGHTS + key for key, _ in model.named_buffers()}
+    _read({key: tensor for key, tensor in _weights(model).items() if key in wanted}, reader, world)
 
 
 def _read(state: dict[str, Tensor], reader: CheckpointReader, world: World) -> None:
@@ -109,8 +120,11 @@ def _read(state: dict[str, Tensor], reader: CheckpointReader, world: World) -> N
         raise JobError(f"cannot load the checkpoint {reader.path}: {_cause(error)}") from error
 
 
-def _weights(engine: Engine) -> dict[str, Tensor]:
-    return {WEIGHTS + key: tensor for key, tensor in global_state_dict(engine.model).items()}
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Beside adapters, frozen parameters are left out: they are in the base's files."""
+    parameters = model.named_parameters(remove_duplicate=False) if find_updates(model) else ()
+    frozen = {key for key, parameter in parameters if not parameter.requires_grad}
+    return {WEIGHTS + key: tensor for key, tensor in global_state_dict(model).items() if key not in frozen}
 
 
 def _optimizer(engine: Engine) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_layer.checks import require, require_int, require_one_of
 from moe_layer.config import MoEConfig
+from moe_layer.lora.adding import check_settings
 from moe_layer.train.data.config import DataConfig
 from moe_layer.train.monitor.config import WandbConfig
 
@@ -25,6 +26,15 @@ class ModelConfig:
     pretrained: bool = True  # False: take only the config and the tokenizer from `name`
     upcycle: bool = False  # the model is dense; moe.num_experts and moe.top_k say what it becomes
     upcycle_noise: float = 0.0
+
+
+@dataclass
+class LoraConfig:
+    rank: int | None = None  # None: that of `adapter`, or of the run that model.name is; otherwise all weights train
+    alpha: float | None = None  # None: the rank
+    dropout: float = 0.0
+    modules: list[str] = field(default_factory=list)  # linear layers that get PEFT's adapters, beside the experts
+    adapter: str | None = None  # a PEFT folder to start from
 
 
 @dataclass
@@ -88,6 +98,7 @@ class RunConfig:
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     moe: MoEOverrides = field(default_factory=MoEOverrides)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -128,7 +139,7 @@ _RANGES = {
     "finite, not negative": (lambda x: 0 <= x < math.inf, "optimizer.lr optimizer.weight_decay model.upcycle_noise"),
     "between 0 and 1": (lambda x: 0 <= x <= 1, "optimizer.decay_fraction optimizer.final_lr_fraction"),
     "two numbers in [0, 1)": (lambda pair: len(pair) == 2 and all(0 <= x < 1 for x in pair), "optimizer.betas"),
-    "a path or null": (bool, "run.dir model.name"),
+    "a path or null": (bool, "run.dir model.name lora.adapter"),
 }
 
 
@@ -164,5 +175,7 @@ def check(config: Config, world_size: int) -> None:
         raise ValueError("engine.zero_stage and engine.config need engine=deepspeed")
     if config.engine.name == "deepspeed":
         require_int("engine.zero_stage", config.engine.zero_stage, 0)
+    lora = config.lora
+    check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")
     config.data.check()
     config.wandb.check()

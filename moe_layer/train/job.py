@@ -8,6 +8,7 @@ import transformers
 
 from moe_layer.checkpoint_files import read_manifest
 from moe_layer.layer import moe_layers
+from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.parallel import global_state_dict
 from moe_layer.train import checkpoints, run_folder
 from moe_layer.train.config import Config
@@ -15,7 +16,8 @@ from moe_layer.train.data import Data, load_tokenizer
 from moe_layer.train.engines import DTYPES, build_engine
 from moe_layer.train.errors import blaming_input
 from moe_layer.train.loop import Loop
-from moe_layer.train.model import FromConfig, check_expert_count, files_of, new_model, resumed_model
+from moe_layer.train.lora import base_may_move, plan_lora
+from moe_layer.train.model import check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
 from moe_layer.train.world import World, stop_requests
@@ -40,6 +42,8 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
     checkpoint = world.ask_first_rank(lambda: newest_checkpoint(folder))
     with blaming_input():
         saved: dict[str, Any] = read_manifest(checkpoint) if checkpoint else {"step": 0}
+        if base_may_move(saved):
+            saved["fixed"]["model.name"] = config.model.name
 
         def agreed_settings(data_fingerprint: str | None) -> dict[str, Any]:
             fixed = fixed_settings(config, world.size, data_fingerprint)
@@ -51,6 +55,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         tokenizer = load_tokenizer(config.data, default=files_of(config.model, checkpoint))
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
         check_expert_count(source, config.parallel.ep)
+        lora = plan_lora(source, config, folder, resuming=checkpoint is not None)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
         if world.any(data.fingerprint != world.ask_first_rank(lambda: data.fingerprint)):
             raise ValueError("the ranks read different data: give every node the same files under data.path")
@@ -60,13 +65,16 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
                 print(f"{folder} is already at step {saved['step']}. Go on with that run.dir and more train.steps.")
             return
 
-        engine = build_engine(source, config, world)
-        if isinstance(source, FromConfig) and source.checkpoint is not None:
-            checkpoints.load(source.checkpoint, engine, world, optimizer=checkpoint is not None)
+        manifest = {"engine": config.engine.name, "world_size": world.size, "ep": config.parallel.ep, "fixed": fixed}
+        manifest["config"] = asdict(config) | {"moe": source.moe}
+        if lora is not None:
+            engine, manifest["lora"] = lora.start(world, tokenizer, resuming=checkpoint is not None)
+        else:
+            engine = build_engine(source, config, world)
+            if source.checkpoint is not None:
+                checkpoints.load(source.checkpoint, engine, world, optimizer=checkpoint is not None)
     world.ask_first_rank(lambda: run_folder.record(folder, config, world, resuming=checkpoint is not None))
 
-    manifest = {"engine": config.engine.name, "world_size": world.size, "ep": config.parallel.ep, "fixed": fixed}
-    manifest["config"] = asdict(config) | {"moe": source.moe}
     saver = checkpoints.Saver(
         folder, engine, world, keep=config.checkpoint.keep, manifest=manifest, tokenizer=tokenizer
     )
@@ -117,6 +125,15 @@ def _describe(model: Any, config: Config, world: World) -> list[str]:
         f"Engine: {config.engine.name} on {world.size} × {world.device.type}, EP {config.parallel.ep}, "
         f"{config.train.precision}",
     ]
+    if updates := find_updates(model):
+        trained = sum(shapes[key].numel() for key in factor_keys(updates))
+        rank, linears = next(iter(updates.values())).rank, len(updates) - 2 * len(layers)
+        lines.append(
+            f"LoRA: {trained:,} parameters train, at rank {rank} on the experts and on {linears} linear layers. "
+            f"The frozen weights are {model.name_or_path}"
+        )
+        if config.model.name is None or not config.model.pretrained:
+            lines.append("Warning: the frozen weights are random. To adapt a trained model, set model=OWNER/NAME")
     if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
         lines.append("Warning: this model's linear-attention layers carry their state across the borders of documents")
     return lines

@@ -35,8 +35,12 @@ class Source(Protocol):
     def moe(self) -> dict[str, Any]:
         """The fields of `MoEConfig` that are overridden."""
 
+    @property
+    def checkpoint(self) -> Path | None:
+        """Whose weights the caller will load."""
+
     def build(self, **sharding: Any) -> Any:
-        """A swapped fp32 model. Given `parallelize`'s keywords it is sharded; if not, it may be on the meta device."""
+        """A swapped model. Given `parallelize`'s keywords it is sharded; if not, it may be on the meta device."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class FromConfig:
     config: Any
     moe: dict[str, Any]
     seed: int
-    checkpoint: Path | None = None  # whose weights the caller will load
+    checkpoint: Path | None = None
 
     def build(self, **sharding: Any) -> Any:
         with torch.device("meta"):
@@ -61,6 +65,7 @@ class Pretrained:
     config: Any
     moe: dict[str, Any]
     name: str
+    checkpoint: None = None
 
     def build(self, **sharding: Any) -> Any:
         return hf.from_pretrained(
@@ -74,6 +79,7 @@ class Upcycled:
     moe: dict[str, Any]
     name: str
     options: dict[str, Any]
+    checkpoint: None = None
 
     def build(self, **sharding: Any) -> Any:
         dense = AutoModelForCausalLM.from_pretrained(
@@ -91,7 +97,7 @@ def new_model(job: Config, tokenizer: Any) -> Source:
     """The model at step 0."""
     model, moe, seed = job.model, moe_overrides(job), job.train.seed
     name = files_of(model)
-    config = _stock_config(name, model.architecture)
+    config = stock_config(name, model.architecture)
     if name is None:
         ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
         fields = ids | model.config
@@ -127,7 +133,7 @@ def resumed_model(job: Config, checkpoint: Path) -> Source:
     manifest = read_manifest(checkpoint)
     implied = {key: value for key, value in manifest["config"]["moe"].items() if f"moe.{key}" not in manifest["fixed"]}
     moe = _inherited(implied) | moe_overrides(job)
-    return FromConfig(_stock_config(str(checkpoint), None), moe, job.train.seed, checkpoint)
+    return FromConfig(stock_config(str(checkpoint), None), moe, job.train.seed, checkpoint)
 
 
 def check_expert_count(source: Source, ep: int) -> None:
@@ -163,7 +169,7 @@ def _checkpoint_in(name: str) -> Path | None:
     return None
 
 
-def _stock_config(name: str | None, architecture: str | None) -> Any:
+def stock_config(name: str | None, architecture: str | None) -> Any:
     if name is None:
         require(architecture in CONFIG_MAPPING, "model.architecture", "a model type of transformers", architecture)
         return CONFIG_MAPPING[architecture]()

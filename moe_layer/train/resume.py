@@ -7,11 +7,12 @@ from typing import Any
 from moe_layer.checkpoint_files import CheckpointReader, list_checkpoints
 from moe_layer.train.config import Config, flatten
 
-_FIXED = ("model.", "moe.", "optimizer.", "engine.name", "train.seq_len", "train.global_batch_size", "train.seed")
+_FIXED: tuple[str, ...] = ("model.", "moe.", "lora.", "optimizer.")
+_FIXED += ("engine.name", "train.seq_len", "train.global_batch_size", "train.seed")
 _FREE = ("moe.backend",)
 _DATA = "data"  # a digest of the tokens, so that files may move but not change
 # No checkpoint survives a change of these: they describe the tensors that it holds.
-_STRUCTURE = ("model.", "engine.", "layout.")
+_STRUCTURE = ("model.", "engine.", "layout.", "lora.rank", "lora.alpha", "lora.modules", "lora.adapter")
 
 
 def fixed_settings(config: Config, world_size: int, data_fingerprint: str | None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import moe_layer
 from moe_layer.train.config import Config
 from moe_layer.train.world import World
 
-_PACKAGES = ("torch", "triton", "transformers", "tokenizers", "hydra-core", "deepspeed", "wandb", "datasets", "numpy")
+_PACKAGES = "torch triton transformers tokenizers peft hydra-core deepspeed wandb datasets numpy"
 _LOCK_WAIT_SECONDS = 1  # for a job that is on its way out
 
 
@@ -65,7 +65,7 @@ def record(folder: Path, config: Config, world: World, *, resuming: bool) -> Non
     config_file.write_text(settings, encoding="utf-8")
 
     versions: dict[str, Any] = {"moe_layer": moe_layer.__version__, "python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"

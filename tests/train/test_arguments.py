@@ -9,7 +9,7 @@ import pytest
 from moe_layer import MoEConfig
 from moe_layer.train.arguments import parse, presets
 from moe_layer.train.cli import main
-from moe_layer.train.config import Config, check, flatten
+from moe_layer.train.config import Config, LoraConfig, check, flatten
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.errors import JobError
 from moe_layer.train.model import check_expert_count, new_model
@@ -38,6 +38,12 @@ def test_the_config_of_a_run_leaves_no_folder_of_hydras_either(tmp_path, monkeyp
     (tmp_path / "config.yaml").write_text("train: {steps: 7}\n")
     assert parse(["--config-path", str(tmp_path)]).train.steps == 7
     assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+def test_a_lora_preset_sets_the_learning_rate_over_the_models():
+    config = parse(["lora=experts_and_attention", "model=owner/name", "lora.adapter=a,b [é]"])
+    assert config.lora == LoraConfig(rank=16, alpha=32, modules=["self_attn"], adapter="a,b [é]")
+    assert config.optimizer.lr == 2e-4
 
 
 def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
@@ -105,6 +111,10 @@ def configured(**settings):
         ("engine.zero_stage", 2),
         ("model.name", "a/b"),
         ("model.upcycle", True),
+        ("lora.rank", 0),
+        ("lora.alpha", 0.0),
+        ("lora.dropout", 1.0),
+        ("lora.adapter", ""),
         ("run.dir", ""),
         ("wandb.mode", "on"),
     ],
@@ -120,7 +130,7 @@ def test_help_teaches_only_settings_that_exist(capsys):
         parse(["--help"])
     text = capsys.readouterr().out
     taught = set(re.findall(r"\b([a-z]+\.[a-z_]+)=", text))
-    assert {"data.path", "parallel.ep", "run.dir"} <= taught <= KEYS.keys() | {"config.num_hidden_layers"}
+    assert {"data.path", "parallel.ep", "lora.rank", "run.dir"} <= taught <= KEYS.keys() | {"config.num_hidden_layers"}
     assert all(preset in text for preset in presets())
 
 

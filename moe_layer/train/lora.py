@@ -1,0 +1,159 @@
+"""A LoRA job's model: frozen weights from a transformers folder, and adapters, which alone go into checkpoints."""
+
+import gc
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from moe_layer import hf
+from moe_layer.checkpoint_files import read_manifest
+from moe_layer.checks import require
+from moe_layer.hf.frozen import OWN_BASE, absolute, digest_of_frozen, recorded_base
+from moe_layer.hf.loading import WeightFiles
+from moe_layer.hf.skeleton import skeleton
+from moe_layer.hf.writer import DROPPABLE
+from moe_layer.lora import load_adapter
+from moe_layer.lora.files import stored_settings
+from moe_layer.train import checkpoints
+from moe_layer.train.config import Config, LoraConfig
+from moe_layer.train.engines import DTYPES, Engine, build_engine
+from moe_layer.train.model import Pretrained, Source, stock_config
+from moe_layer.train.world import World
+
+_MOVED = "Put them back, or name their new place with model=FOLDER"
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A `Source`. The frozen weights need no master copy, so they are held in the job's precision."""
+
+    config: Any
+    moe: dict[str, Any]
+    base: str
+    settings: dict[str, Any]  # the rank, alpha and modules of `add_lora`
+    job: Config
+    checkpoint: Path | None = None
+
+    def build(self, **sharding: Any) -> Any:
+        train = self.job.train
+        assert train.precision is not None
+        torch.manual_seed(train.seed)
+        return hf.from_pretrained(
+            self.base,
+            config=self.config,
+            dtype=DTYPES[train.precision],
+            model_class=AutoModelForCausalLM,
+            lora=self.settings | {"dropout": self.job.lora.dropout},
+            **self.moe,
+            **sharding,
+        )
+
+
+@dataclass(frozen=True)
+class LoraPlan:
+    plain: Source  # the model without adapters
+    job: Config
+    base: str  # a hub name or an absolute path
+    owns_base: bool  # it is the run folder's
+    earlier: dict[str, Any] | None = None  # the `lora` of `plain.checkpoint`, whose adapters the job goes on with
+
+    def start(self, world: World, tokenizer: Any, *, resuming: bool) -> tuple[Engine, dict[str, Any]]:
+        """The engine with its weights loaded, and the `lora` entry of its checkpoints' manifest."""
+        job, checkpoint = self.job, self.plain.checkpoint
+        source = Adapted(self.plain.config, self.plain.moe, self.base, {}, job)
+        if self.earlier is not None:
+            source = replace(source, settings=self.earlier["settings"])
+        else:
+            if self.owns_base:
+                self._write_base(world, tokenizer)
+                source = replace(source, config=stock_config(self.base, None))
+            source = replace(source, settings=_new_settings(job.lora, source))
+        engine = build_engine(source, job, world)
+        digest = digest_of_frozen(engine.model)
+
+        if self.earlier is not None:
+            assert checkpoint is not None
+            if digest != self.earlier["digest"]:
+                raise ValueError(f"the weights of {self.base} are not those that {checkpoint} was trained on. {_MOVED}")
+            checkpoints.load(checkpoint, engine, world, optimizer=resuming)
+        elif checkpoint is not None:
+            checkpoints.load_buffers(checkpoint, engine.model, world)  # the base's files may have no place for them
+        if job.lora.adapter is not None and self.earlier is None:
+            load_adapter(engine.model, job.lora.adapter)
+            engine.adopt_weights()
+        return engine, {"base": None if self.owns_base else self.base, "digest": digest, "settings": source.settings}
+
+    def _write_base(self, world: World, tokenizer: Any) -> None:
+        """Random and upcycled weights are in no file, and another run deletes its checkpoints as it goes on."""
+        model = self.plain.build(ep_size=self.job.parallel.ep, device=world.device)
+        if self.plain.checkpoint is not None:
+            checkpoints.load_weights(self.plain.checkpoint, model, world)
+        try:
+            hf.save_pretrained(model, self.base, tokenizer=tokenizer, drop=DROPPABLE)
+        except ValueError as error:
+            raise ValueError(f"LoRA needs its frozen weights as a transformers model, and {error}") from error
+        del model
+        gc.collect()  # FSDP2's cycles would keep the memory
+
+
+def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> LoraPlan | None:
+    """None for a job that trains all weights. Reads no weights."""
+    manifest = {} if plain.checkpoint is None else read_manifest(plain.checkpoint)
+    if "lora" in manifest:
+        return _plan_to_go_on(plain, job, manifest, resuming)
+    if job.lora.rank is None and job.lora.adapter is None:
+        if job.lora != LoraConfig():
+            raise ValueError("lora.alpha, lora.dropout and lora.modules need lora.rank, or a preset: lora=experts")
+        return None
+    if (adapter := job.lora.adapter) is not None:
+        expected = "a folder with a PEFT adapter (for the adapters of a run, use model=RUN)"
+        require(Path(adapter, "adapter_config.json").expanduser().is_file(), "lora.adapter", expected, adapter)
+    if isinstance(plain, Pretrained):
+        return LoraPlan(plain, job, absolute(plain.name), owns_base=False)
+    return LoraPlan(plain, job, str(run_dir.resolve() / OWN_BASE), owns_base=True)
+
+
+def base_may_move(manifest: dict[str, Any]) -> bool:
+    """Then `model.name` may differ from the checkpoint's, since the digest vouches for the weights."""
+    return manifest.get("lora", {}).get("base") is not None
+
+
+def _plan_to_go_on(plain: Source, job: Config, manifest: dict[str, Any], resuming: bool) -> LoraPlan:
+    checkpoint, earlier, name = plain.checkpoint, manifest["lora"], job.model.name
+    assert checkpoint is not None
+    base = recorded_base(checkpoint, manifest)
+    remedy = _MOVED if resuming and base_may_move(manifest) else "Put them back"
+    if not resuming:
+        _require_same_adapters(job.lora, earlier["settings"], checkpoint)
+    elif base_may_move(manifest) and name is not None:
+        renamed = name != manifest["config"]["model"]["name"]
+        if renamed or (Path(name, "config.json").expanduser().is_file() and not Path(base).is_dir()):
+            base = absolute(name)
+    try:
+        WeightFiles(base, None)
+    except ValueError as error:
+        raise ValueError(f"{checkpoint} holds adapters without their frozen weights: {error}. {remedy}") from error
+    return LoraPlan(plain, job, base, resuming and not base_may_move(manifest), earlier)
+
+
+def _require_same_adapters(lora: LoraConfig, held: dict[str, Any], checkpoint: Path) -> None:
+    for key in ("rank", "alpha", "modules", "adapter"):
+        if (given := getattr(lora, key)) and given != held.get(key):
+            raise ValueError(
+                f"{checkpoint} has adapters with lora.{key}={held.get(key)}, not {given}. To change that, start from "
+                "what `moe-layer export` makes of it"
+            )
+
+
+def _new_settings(lora: LoraConfig, source: Adapted) -> dict[str, Any]:
+    """What is not set is as the starting adapter has it."""
+    if lora.adapter is None:
+        return {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules}
+    stored = stored_settings(hf.swap(skeleton(AutoModelForCausalLM, source.config), **source.moe), lora.adapter)
+    rank = lora.rank or stored["rank"]
+    require(rank >= stored["rank"], "lora.rank", f"at least that of lora.adapter ({stored['rank']})", rank)
+    alpha = lora.alpha or stored["alpha"] * rank / stored["rank"]
+    return {"rank": rank, "alpha": alpha, "modules": [*lora.modules, *stored["modules"]]}
