@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(workload: BlockWorkload, device: torch.device, args: argparse.Namespace) -> list[dict[str, Any]]:
     torch.manual_seed(0)
-    inputs = make_inputs(workload, "uniform", device)
+    inputs = make_inputs(workload, "even", device)
     layers = {OURS: _adapted(workload, inputs, args.rank, 0.0), FULL: _layer(workload, inputs)}
     if args.dropout:
         layers[f"{OURS}, dropout"] = _adapted(workload, inputs, args.rank, args.dropout)
