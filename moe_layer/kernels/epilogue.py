@@ -1,7 +1,8 @@
 """What becomes of a finished tile, for both families of kernels.
 
 A family brings three functions: STORE(sink, result, value, patch, column, PLAN, HIDDEN), which returns the next
-`sink`; LOAD(matrix, patch, column, PLAN); and WIDEN(loaded, like), which gives fp32 laid out as `like` is.
+`sink`; and, for a strip of what forward saved, REQUEST(saved, patch, column, HALF, PLAN) and
+COLLECT(request, like, PLAN), which gives fp32 laid out as `like` is. `sink` and `saved` are the family's own.
 """
 
 from typing import Any, NamedTuple
@@ -72,15 +73,16 @@ def finish(
     results,
     extras,
     sink,
+    saved,
     PLAN: tl.constexpr,
     STORE: tl.constexpr,
-    LOAD: tl.constexpr,
-    WIDEN: tl.constexpr,
+    REQUEST: tl.constexpr,
+    COLLECT: tl.constexpr,
 ):
     if PLAN.kind == "activate":
         sink = _activate(strips, patch, results, extras, sink, PLAN, STORE)
     elif PLAN.kind == "activation_grad":
-        sink = _activation_grad(strips, patch, results, extras, sink, PLAN, STORE, LOAD, WIDEN)
+        sink = _activation_grad(strips, patch, results, extras, sink, saved, PLAN, STORE, REQUEST, COLLECT)
     else:
         sink = _linear(strips, patch, results, extras, sink, PLAN, STORE)
     return sink
@@ -123,20 +125,22 @@ def _activation_grad(
     results,
     extras,
     sink,
+    saved,
     PLAN: tl.constexpr,
     STORE: tl.constexpr,
-    LOAD: tl.constexpr,
-    WIDEN: tl.constexpr,
+    REQUEST: tl.constexpr,
+    COLLECT: tl.constexpr,
 ):
     left = patch.n * PLAN.block_n
-    loaded = _load_saved(extras.saved, patch, left, PLAN, LOAD)
+    requests = _request_halves(saved, patch, left, PLAN, REQUEST)
     scale = _row_scale(patch, extras)
     scale_grad = 0.0
     for i in tl.static_range(len(strips)):
         column, grad = left + i * PLAN.strip, strips[i]
-        gate, up = WIDEN(loaded[0], grad), WIDEN(loaded[1], grad)
+        gate = COLLECT(requests[0], grad, PLAN)
+        up = COLLECT(requests[1], grad, PLAN) if PLAN.gated else gate
         if i + 1 < len(strips):  # in flight while this strip is worked on
-            loaded = _load_saved(extras.saved, patch, column + PLAN.strip, PLAN, LOAD)
+            requests = _request_halves(saved, patch, column + PLAN.strip, PLAN, REQUEST)
 
         value, by_gate, by_up = _activation_of(gate, up, scale, patch, column, extras, PLAN)
         if PLAN.pre_mul:
@@ -161,9 +165,9 @@ def _activation_grad(
 
 
 @triton.jit
-def _load_saved(saved, patch, column, PLAN: tl.constexpr, LOAD: tl.constexpr):
-    gate = LOAD(saved, patch, column, PLAN)
-    return gate, LOAD(saved + PLAN.width, patch, column, PLAN) if PLAN.gated else gate
+def _request_halves(saved, patch, column, PLAN: tl.constexpr, REQUEST: tl.constexpr):
+    gate = REQUEST(saved, patch, column, 0, PLAN)
+    return gate, REQUEST(saved, patch, column, 1, PLAN) if PLAN.gated else gate
 
 
 @triton.jit

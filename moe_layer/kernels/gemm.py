@@ -79,7 +79,7 @@ class Tile(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    schedule: str  # portable: "grid", "persistent" or "flat"; Hopper: "cooperative" or "pingpong"
+    schedule: str  # portable: "grid", "persistent" or "flat"; Hopper: "grid", "cooperative" or "pingpong"
     tma: bool  # portable: use descriptors; Hopper: copy gathered rows first, so that TMA can load them
     band: int  # row tiles walked together
 
@@ -120,6 +120,11 @@ class Plan:
     approximate_sigmoid: bool
     precision: str
     tail: "Plan | None"
+
+    @property
+    def saved_strips(self) -> int:
+        """How many strips of the saved product a tile reads."""
+        return self.block_n // self.strip * (1 + self.gated) if self.kind == "activation_grad" else 0
 
     @property
     def b_transposed(self) -> bool:

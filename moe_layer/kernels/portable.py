@@ -92,7 +92,7 @@ def _do_tile(a, b, tail, results, extras, table, tile, PLAN: tl.constexpr):
 
     patch = Patch(work.expert, top, end, work.n, top + tl.arange(0, M), tl.arange(0, PLAN.strip))
     sink = patch.rows if extras.scatter is None else tl.load(extras.scatter + patch.rows, patch.rows < end, -1)
-    finish(to_strips(product, PLAN), patch, results, extras, sink, PLAN, _store, _load_saved, _widen)
+    finish(to_strips(product, PLAN), patch, results, extras, sink, extras.saved, PLAN, _store, _load_saved, _widen)
 
 
 @triton.jit
@@ -195,12 +195,13 @@ def _store(targets, result, value, patch, column, PLAN: tl.constexpr, HIDDEN: tl
 
 
 @triton.jit
-def _load_saved(saved, patch, column, PLAN: tl.constexpr):
+def _load_saved(saved, patch, column, HALF: tl.constexpr, PLAN: tl.constexpr):
+    saved += HALF * PLAN.width
     columns = (column + patch.columns)[None, :]
     inside = (patch.rows < patch.end)[:, None] & (columns < PLAN.width)
     return tl.load(saved + patch.rows.to(tl.int64)[:, None] * PLAN.hidden_width + columns, inside, 0.0)
 
 
 @triton.jit
-def _widen(loaded, like):
+def _widen(loaded, like, PLAN: tl.constexpr):
     return loaded.to(tl.float32)

@@ -19,26 +19,47 @@ _tuned = functools.cache(store.load)
 
 
 def default_tile(backend: str, shape: Shape, card: Card) -> Tile:
-    return _hopper_rule(shape) if backend == "hopper" else _portable_rule(shape, card)
+    return _HOPPER_TILES[_hopper_regime(shape)] if backend == "hopper" else _portable_rule(shape, card)
 
 
-def _hopper_rule(shape: Shape) -> Tile:
-    # A row's copy costs the same whatever it is multiplied by, so for wide products it all but vanishes.
-    copied = shape.gathered and shape.columns >= 4096 and shape.load == 0
-    if shape.gathered and not copied and shape.columns > 128:
-        return Tile(128, 256, 64, 4, 4, "cooperative", False, 16)  # the widest tile gathers the fewest rows
-    return Tile(128, 128, 64, 4, 5, "pingpong", copied, 16)
+def _hopper_tile(block_n: int, stages: int, schedule: str, *, copied: bool = False) -> Tile:
+    return Tile(128, block_n, 64, 4, stages, schedule, copied, 16)
+
+
+_HOPPER_TILES = {
+    "usual": _hopper_tile(256, 4, "cooperative"),  # the widest tile loads and gathers the least
+    "few rows": _hopper_tile(256, 3, "cooperative"),  # bound by memory: a stage gives way to more stores in flight
+    "deep": _hopper_tile(256, 4, "grid"),  # persistent programs drift apart, and stop sharing weights through L2
+    "short": _hopper_tile(128, 5, "pingpong"),  # the stores take as long as the product, and must overlap with it
+    "narrow": _hopper_tile(128, 5, "cooperative"),
+    "wide gradient": _hopper_tile(128, 5, "pingpong", copied=True),  # copying rows costs little beside such a product
+}
+
+
+def _hopper_regime(shape: Shape) -> str:
+    if shape.columns <= 128:
+        return "narrow"
+    if shape.load:
+        return "few rows"
+    if shape.kind == "weight_grad":
+        return "wide gradient" if shape.gathered and shape.columns >= 4096 else "usual"
+    if shape.a_width >= 4096:
+        return "deep"
+    return "short" if shape.kind == "linear" and shape.a_width <= 512 and not shape.gathered else "usual"
 
 
 def _portable_rule(shape: Shape, card: Card) -> Tile:
     reduces_rows = shape.kind == "weight_grad"
     if shape.dtype == torch.float32:
         tile = Tile(64, 64, 32, 4, 3, "grid", False, 8)
-    elif card.has_tma and shape.kind == "linear" and shape.a_width <= 1024 and not shape.gathered:
+    elif card.has_tma and shape.kind == "linear" and shape.a_width <= 2048 and not shape.gathered:
         tile = Tile(128, 256, 64, 8, 3, "flat", True, 8)  # a short product must overlap its stores with the next tile
+    elif card.has_tma and reduces_rows and shape.load:
+        tile = Tile(128, 128, 64, 4, 3, "grid", True, 8)  # all stores: several programs share a processor
+    elif card.has_tma and reduces_rows and shape.gathered:
+        tile = Tile(128, 256, 64, 8, 5, "persistent", True, 8)  # indices loaded inside the loop take up a stage
     elif card.has_tma:
-        # Indices loaded inside the loop take up a stage of the pipeline themselves.
-        tile = Tile(128, 256, 64, 8, 5 if reduces_rows and shape.gathered else 4, "grid", True, 8)
+        tile = Tile(128, 256, 64, 8, 4, "grid", True, 8)
     elif card.vendor == "hip":
         tile = Tile(128, 128, 64, 8, 2, "grid", False, 8)
     else:

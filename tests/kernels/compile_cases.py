@@ -10,6 +10,7 @@ from moe_layer.kernels.offline import compile_for
 from moe_layer.kernels.spec import Activation, ChoiceRule
 from moe_layer.kernels.tiles import default_tile
 from moe_layer.kernels.tuning.search import Problem, products_of
+from moe_layer.kernels.tuning.space import is_legal
 
 CARDS = {
     "sm_80": Card("A100", "cuda", 80, 108, 163 * 1024),
@@ -35,7 +36,11 @@ def block_launches(card, backend, problem, changes):
             from moe_layer.kernels.hopper.kernel import can_run
 
             assert can_run(gemm), f"{gemm.name} would fall back"
-        products.run_with_tile(gemm, backend, default_tile(backend, gemm.shape, card)._replace(**changes), card)
+        default = default_tile(backend, gemm.shape, card)
+        changed = default._replace(**changes)
+        products.run_with_tile(
+            gemm, backend, changed if is_legal(backend, changed, gemm.shape, card) else default, card
+        )
 
     with dry_run(card) as launches:
         products_of(problem, torch.device("meta"), run)

@@ -48,6 +48,9 @@ class _Shared:
     def store(self, value):
         self.array[...] = value.handle.data
 
+    def load(self, layout):
+        return _tensor(self.array.copy(), tl.float16)
+
 
 class _Barrier:
     def init(self, count):
@@ -185,7 +188,6 @@ class _Language:
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
     convert_layout = staticmethod(lambda value, layout: value)
-    inline_asm_elementwise = staticmethod(_nothing)
 
     def __getattr__(self, name):
         return _nothing if name.endswith("Layout") else getattr(tl, name)
@@ -199,7 +201,7 @@ def jit(function=None, **options):
 
 
 gl = _Language()
-fence_async_shared = _nothing
+barrier = fence_async_shared = _nothing
 mbarrier = SimpleNamespace(
     MBarrierLayout=_nothing,
     init=_Barrier.init,

@@ -19,15 +19,17 @@ from tests.test_fused_experts import VARIANTS
 tl = pytest.importorskip("triton.language")
 
 from moe_layer import ops  # noqa: E402
-from moe_layer.kernels import hopper, products  # noqa: E402
+from moe_layer.kernels import hopper  # noqa: E402
 from moe_layer.kernels.gemm import Tile  # noqa: E402
 from tests.kernels import gluon_model  # noqa: E402
+from tests.kernels.test_tuning import use_where_legal  # noqa: E402
 
 pytestmark = [needs_interpreter, pytest.mark.filterwarnings("error:moe_layer uses its slower")]
 TARGET = Target("hopper", "cpu", torch.float16)
 TILES = {
     "cooperative": Tile(128, 256, 64, 4, 3, "cooperative", False, 2),
     "cooperative-tall-copied": Tile(256, 128, 64, 4, 2, "cooperative", True, 2),
+    "grid": Tile(128, 128, 64, 4, 2, "grid", False, 2),
     "pingpong": Tile(128, 128, 64, 4, 3, "pingpong", False, 2),
     "pingpong-short": Tile(64, 256, 64, 4, 2, "pingpong", False, 16),
 }
@@ -54,7 +56,7 @@ def _modelled_hopper():
 
 @pytest.mark.parametrize("tile", TILES)
 def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
-    monkeypatch.setattr(products, "choose_tile", lambda *key: TILES[tile])
+    use_where_legal(TILES[tile], monkeypatch)
     ids = torch.cat([ids_with_group_sizes([0, 1, 64, 0, 200, 65]), torch.full((6, 1), -1)]).view(-1, 2)
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=200, I=72, E=6, ids=ids))
 

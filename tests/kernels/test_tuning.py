@@ -28,6 +28,14 @@ def forget_tiles():
     tiles._tuned.cache_clear()
 
 
+def use_where_legal(tile, monkeypatch):
+    def choose(backend, shape, card):
+        mine = tile._replace(tma=tile.tma and shape.gathered)
+        return mine if space.is_legal(backend, mine, shape, H100) else tiles.default_tile(backend, shape, card)
+
+    monkeypatch.setattr(products, "choose_tile", choose)
+
+
 @pytest.fixture(autouse=True)
 def _own_tuning_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_LAYER_TUNING_DIR", str(tmp_path))
@@ -49,7 +57,7 @@ def test_every_default_tile_is_legal(card, backend):
 def test_candidates_keep_to_the_ranges_and_cover_the_schedules(backend):
     found = space.candidates(backend, SHAPE, [1000] * 8, H100, space.Ranges(stages=(3,), block_n=(128,)), 6)
     assert {(tile.stages, tile.block_n) for tile in found} == {(3, 128)}
-    assert len({tile.schedule for tile in found}) == (2 if backend == "hopper" else 3)
+    assert len({tile.schedule for tile in found}) == 3
 
 
 def test_the_cost_model_prefers_tall_tiles_only_for_tall_groups():
@@ -118,17 +126,17 @@ def test_a_damaged_or_stale_file_is_ignored_with_a_warning_and_kept(damage):
 @pytest.mark.parametrize("variant", range(4))
 def test_other_schedules_and_tile_orders_are_right(target, variant, monkeypatch):
     on_cpu = target.device == "cpu"
-    if target.backend == "hopper":
-        blocks = [(128, 128, "pingpong"), (64, 256, "pingpong"), (256, 128, "cooperative"), (128, 256, "cooperative")]
-        tile = Tile(*blocks[variant][:2], 64, 4, 3, blocks[variant][2], variant == 3, 2)
-    else:
-        schedule = ("persistent", "flat", "grid", "grid")[variant]
-        tile = Tile(32 if on_cpu else 64, 64, 32, 4, 3, schedule, variant % 2 == 1, 2)
     card = card_of(torch.empty(0, device=target.device).device)._replace(
         chiplets=8 if variant == 2 else 1, processors=5
     )
     monkeypatch.setattr(products, "card_of", lambda device: card)
-    monkeypatch.setattr(products, "choose_tile", lambda *key: tile._replace(tma=tile.tma and (on_cpu or card.has_tma)))
+    if target.backend == "hopper":
+        blocks = [(128, 128, "pingpong"), (64, 256, "pingpong"), (256, 128, "cooperative"), (128, 256, "grid")]
+        use_where_legal(Tile(*blocks[variant][:2], 64, 4, 3, blocks[variant][2], variant == 3, 2), monkeypatch)
+    else:
+        schedule, tma = ("persistent", "flat", "grid", "grid")[variant], variant % 2 == 1 and (on_cpu or card.has_tma)
+        tile = Tile(32 if on_cpu else 64, 64, 32, 4, 3, schedule, tma, 2)
+        monkeypatch.setattr(products, "choose_tile", lambda *key: tile)
     T, H, I = (100, 72, 40) if on_cpu else (900, 328, 200)
     ids = torch.multinomial(torch.tensor([8.0, 0, 1, 3]), 2 * T, replacement=True).view(T, 2)
     assert_matches_oracle(

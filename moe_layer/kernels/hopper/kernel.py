@@ -33,7 +33,9 @@ def run(gemm: Gemm, tile: Tile, card: Card) -> None:
         rows = gather_rows(gemm.a, gemm.extras.gather, gemm.top_k)
         gemm = gemm._replace(a=rows, extras=gemm.extras._replace(gather=None))
     plan, table = plan_for(gemm, tile, card, strip=64), table_for(gemm, tile)
-    programs = min(card.processors, (table.shape[0] - 1) * plan.tiles_per_slot)
+    programs = (table.shape[0] - 1) * plan.tiles_per_slot
+    if tile.schedule != "grid":
+        programs = min(programs, card.processors)
     arguments = (*_described(gemm, plan), gemm.extras, table, plan, staging_blocks(tile, card))
     launch(_kernel, (programs,), gemm.a.device, *arguments, num_warps=4, maxnreg=168)
 
@@ -106,7 +108,7 @@ def _kernel(a, b, tail_a, tail_b, out, gate, up, extras, table, PLAN: gl.constex
         [
             (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
             (multiply, (results, extras, table, ring, turns, second_staging, PLAN, 1)),
-            (load, (a, b, tail_a, tail_b, extras.gather, table, ring, PLAN)),
+            (load, (a, b, tail_a, tail_b, extras, table, ring, PLAN)),
         ],
         [4, 4 if GATHERED else 1],
         [224, 56] if GATHERED else [232, 40],

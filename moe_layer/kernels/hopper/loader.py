@@ -2,27 +2,30 @@
 
 from moe_layer.kernels.descriptors import ragged_at
 from moe_layer.kernels.hopper.gluon import arrive_after_copies, copy_async, gl, jit, mbarrier, reinterpret, tma_load
-from moe_layer.kernels.hopper.ring import SIDE, a_block
+from moe_layer.kernels.hopper.ring import SIDE, a_block, wait_until_empty
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @jit
-def load(a, b, tail_a, tail_b, gather, table, ring, PLAN: gl.constexpr):
+def load(a, b, tail_a, tail_b, extras, table, ring, PLAN: gl.constexpr):
     TAIL: gl.constexpr = PLAN.tail
     step = 0
     for tile in range(gl.program_id(0), tile_count(table, PLAN), gl.num_programs(0)):
         work = locate(read_entry(table, tile, PLAN), tile, PLAN)
-        step = _load_tile(a, b, gather, work, ring, step, PLAN)
+        step = _load_tile(a, b, extras.gather, work, ring, step, PLAN)
         if tail_a is not None:
             step = _load_tile(tail_a, tail_b, None, work, ring, step, TAIL)
+        if PLAN.kind == "activation_grad":
+            step = _load_saved(extras.saved, work, ring, step, PLAN)
 
 
 @jit
 def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
     PARTS: gl.constexpr = PLAN.block_m // SIDE
     COPIED: gl.constexpr = isinstance(a, gl.tensor)
+    SPAN: gl.constexpr = PLAN.block_m if PLAN.kind == "weight_grad" else SIDE
     top = work.start + work.m * PLAN.block_m
     if COPIED and PLAN.kind == "weight_grad":
         upcoming = _indices(gather, work.start, work.end)
@@ -34,9 +37,8 @@ def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
     for k in range(0, work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width, SIDE):
         if COPIED and PLAN.kind == "weight_grad":
             index, upcoming = upcoming, _indices(gather, work.start + k + SIDE, work.end)
-        stage = step % PLAN.stages
+        stage = wait_until_empty(ring, step, PLAN)
         full = ring.full.index(stage)
-        mbarrier.wait(ring.empty.index(stage), (step // PLAN.stages & 1) ^ 1)
         mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
         _load_b(b, work, k, full, ring.b.index(stage), PLAN)
         for part in gl.static_range(PARTS):
@@ -46,7 +48,8 @@ def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
             else:
                 row, column = top + part * SIDE, k
             if COPIED:
-                _copy_rows(a, index if PLAN.kind == "weight_grad" else indices[part], column, block, PLAN)
+                chosen = index if PLAN.kind == "weight_grad" else indices[part]
+                _copy_rows(a, chosen, column, block, PLAN.top_k, PLAN.a_width, PLAN.a_width, SPAN)
             else:
                 tma_load(a, ragged_at(row, work.end, column), full, block)
         if COPIED:
@@ -56,20 +59,38 @@ def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
 
 
 @jit
+def _load_saved(saved, work, ring, first_step, PLAN: gl.constexpr):
+    """The epilogue's strips, gate and up in turn. The first few arrive while the last operands are multiplied."""
+    top = work.start + work.m * PLAN.block_m
+    for i in range(PLAN.saved_strips):
+        stage = wait_until_empty(ring, first_step + i, PLAN)
+        half = saved + i % (1 + PLAN.gated) * PLAN.width
+        column = work.n * PLAN.block_n + i // (1 + PLAN.gated) * SIDE
+        for part in gl.static_range(PLAN.block_m // SIDE):
+            rows, block = _indices(None, top + part * SIDE, work.end), a_block(ring, stage, part, PLAN)
+            _copy_rows(half, rows, column, block, 1, PLAN.hidden_width, PLAN.width, PLAN.block_n)
+        mbarrier.arrive(ring.full.index(stage))  # in the place of TMA's byte count
+        arrive_after_copies(ring.full.index(stage), increment_count=False)
+    return first_step + PLAN.saved_strips
+
+
+@jit
 def _indices(gather, top, end):
     rows = top + gl.arange(0, SIDE, gl.SliceLayout(1, _COPY_LAYOUT))
     return gl.where(rows < end, rows, -1) if gather is None else gl.load(gather + rows, rows < end, -1)
 
 
 @jit
-def _copy_rows(a, index, column, block, PLAN: gl.constexpr):
-    """Masked elements become zeros, which also draw less power when multiplied."""
+def _copy_rows(
+    matrix, index, column, block, K: gl.constexpr, STRIDE: gl.constexpr, WIDTH: gl.constexpr, SPAN: gl.constexpr
+):
+    """Rows index // K, from a matrix that is walked SPAN columns at a time. Masked elements become zeros."""
     columns = gl.arange(0, SIDE, gl.SliceLayout(0, _COPY_LAYOUT))[None, :]
-    source = gl.maximum(index, 0).to(gl.uint32) // PLAN.top_k
+    source = gl.maximum(index, 0).to(gl.uint32) // K
     mask = (index >= 0)[:, None]
-    if PLAN.a_width % (PLAN.block_m if PLAN.kind == "weight_grad" else SIDE) != 0:
-        mask &= columns // 8 < (PLAN.a_width - column) // 8  # in whole 16-byte copies
-    copy_async(block, a + source.to(gl.int64)[:, None] * PLAN.a_width + columns + column, mask, cache_modifier=".cg")
+    if WIDTH % SPAN != 0:
+        mask &= columns // 8 < (WIDTH - column) // 8  # in whole 16-byte copies
+    copy_async(block, matrix + source.to(gl.int64)[:, None] * STRIDE + columns + column, mask, cache_modifier=".cg")
 
 
 @jit

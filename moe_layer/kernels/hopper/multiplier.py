@@ -1,7 +1,7 @@
 """The two multipliers, four warps each.
 
-Cooperative: they share every tile, top half and bottom half. Ping-pong: they take whole tiles in turn, so that one
-multiplies while the other stores. Either way, 64 rows that lie past an expert's end are not multiplied.
+Cooperative and grid: they share every tile, top half and bottom half. Ping-pong: they take whole tiles in turn, so that
+one multiplies while the other stores. Either way, 64 rows that lie past an expert's end are not multiplied.
 """
 
 from moe_layer.kernels.epilogue import Patch, finish, to_strips
@@ -15,8 +15,8 @@ from moe_layer.kernels.hopper.gluon import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix
-from moe_layer.kernels.hopper.strips import Staging, load_saved, prefetch_saved, store, widen
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, wait_until_full
+from moe_layer.kernels.hopper.strips import Saved, Staging, locate_saved, store, take_saved
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
 
@@ -36,8 +36,6 @@ def multiply(results, extras, table, ring, turns, staging, PLAN: gl.constexpr, M
         end = PLAN.a_width if PLAN.kind == "weight_grad" else work.end
 
         if not PINGPONG or seen % 2 == ME:
-            if PLAN.kind == "activation_grad":
-                prefetch_saved(extras.saved, top, end, work.n, PARTS * SIDE, PLAN)
             if PINGPONG:
                 mbarrier.wait(turns.index(ME), (seen // 2 & 1) ^ (1 - ME))
             job = (work, top, end, step, steps, results, extras, ring, turns, Staging(staging, stores))
@@ -46,8 +44,8 @@ def multiply(results, extras, table, ring, turns, staging, PLAN: gl.constexpr, M
             elif PINGPONG or end > top:
                 stores = _do_parts(*job, FIRST, 1, PLAN, ME)
             else:
-                _pass_on(ring, step, steps, PLAN)
-        step += steps
+                _pass_on(ring, step, steps + PLAN.saved_strips, PLAN)
+        step += steps + PLAN.saved_strips
         seen += 1
     tma_store_wait(0)
 
@@ -81,7 +79,8 @@ def _do_parts(
         rows = top + part * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, strips[0].type.layout))
         columns = gl.arange(0, PLAN.strip, gl.SliceLayout(0, strips[0].type.layout))
         patch = Patch(work.expert, top + part * SIDE, end, work.n, rows, columns)
-        sink = finish(strips, patch, results, extras, sink, PLAN, store, load_saved, widen)
+        saved = Saved(ring, step + steps, FIRST + part)
+        sink = finish(strips, patch, results, extras, sink, saved, PLAN, store, locate_saved, take_saved)
     return sink.stores
 
 
@@ -102,8 +101,7 @@ def _main_loop(
     upper = warpgroup_mma_init(zeros)
     lower = warpgroup_mma_init(zeros)
     for step in range(first_step, first_step + steps):
-        stage = step % PLAN.stages
-        mbarrier.wait(ring.full.index(stage), step // PLAN.stages & 1)
+        stage = wait_until_full(ring, step, PLAN)
         if GATHERED:
             fence_async_shared()  # async copies write through the generic proxy, and tensor cores read through another
         if PLAN.kind == "weight_grad" or PLAN.b_transposed:
@@ -143,5 +141,4 @@ def _release_before(ring, step, condition, PLAN: gl.constexpr):
 @jit
 def _pass_on(ring, first_step, steps, PLAN: gl.constexpr):
     for step in range(first_step, first_step + steps):
-        mbarrier.wait(ring.full.index(step % PLAN.stages), step // PLAN.stages & 1)
-        mbarrier.arrive(ring.empty.index(step % PLAN.stages))
+        mbarrier.arrive(ring.empty.index(wait_until_full(ring, step, PLAN)))

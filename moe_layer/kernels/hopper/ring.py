@@ -27,6 +27,21 @@ def new_barriers(number: gl.constexpr, arrivals: gl.constexpr):
 
 
 @jit
+def wait_until_full(ring, step, PLAN: gl.constexpr):
+    """Returns the step's stage, as its twin does."""
+    stage = step % PLAN.stages
+    mbarrier.wait(ring.full.index(stage), step // PLAN.stages & 1)
+    return stage
+
+
+@jit
+def wait_until_empty(ring, step, PLAN: gl.constexpr):
+    stage = step % PLAN.stages
+    mbarrier.wait(ring.empty.index(stage), (step // PLAN.stages & 1) ^ 1)
+    return stage
+
+
+@jit
 def a_block(ring, stage, part, PLAN: gl.constexpr):
     return ring.a.index(stage * (PLAN.block_m // SIDE) + part)
 

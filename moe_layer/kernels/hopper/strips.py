@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from moe_layer.kernels.epilogue import result_at
-from moe_layer.kernels.hopper.gluon import fence_async_shared, gl, jit, tma_store, tma_store_wait
-from moe_layer.kernels.hopper.ring import SIDE, as_matrix
+from moe_layer.kernels.hopper.gluon import barrier, fence_async_shared, gl, jit, mbarrier, tma_store, tma_store_wait
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, wait_until_full
 
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -42,39 +42,24 @@ def _scatter(result, value, patch, column, scatter, PLAN: gl.constexpr):
     gl.store(result + targets.to(gl.int64)[:, None] * PLAN.width + columns + column, value, inside)
 
 
-_V = {
-    "2": ([[0, 1], [8, 0], [0, 8], [0, 16], [0, 32]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]),
-    "4": ([[0, 1], [0, 2], [8, 0], [0, 16], [0, 32]], [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]),
-    "8": ([[0, 1], [0, 2], [0, 4], [16, 0], [32, 0]], [[0, 8], [0, 16], [0, 32], [1, 0], [2, 0]]),
-}
-_L2 = gl.constexpr(gl.DistributedLinearLayout(*_V["2"], [[16, 0], [32, 0]], [], [64, 64]))
-_L4 = gl.constexpr(gl.DistributedLinearLayout(*_V["4"], [[16, 0], [32, 0]], [], [64, 64]))
+class Saved(NamedTuple):
+    """Where a multiplier finds strips of the saved product: one in each step of the ring, after the tile's operands."""
+
+    ring: Any
+    step: Any
+    part: Any
 
 
 @jit
-def load_saved(saved, patch, column, PLAN: gl.constexpr):
-    L: gl.constexpr = _L2 if PLAN.band % 4 == 1 else _ROW_LAYOUT if PLAN.band % 4 == 2 else _L4
-    rows = patch.top + gl.arange(0, SIDE, gl.SliceLayout(1, L))
-    columns = gl.arange(0, SIDE, gl.SliceLayout(0, L))[None, :]
-    inside = (rows < patch.end)[:, None]
-    if PLAN.width % PLAN.block_n != 0:
-        inside &= columns // 8 < (PLAN.width - column) // 8
-    return gl.load(saved + rows.to(gl.int64)[:, None] * PLAN.hidden_width + columns + column, inside, 0.0)
+def locate_saved(saved, patch, column, HALF: gl.constexpr, PLAN: gl.constexpr):
+    strip = (column - patch.n * PLAN.block_n) // SIDE
+    return Saved(saved.ring, saved.step + strip * (1 + PLAN.gated) + HALF, saved.part)
 
 
 @jit
-def widen(loaded, like):
-    return gl.convert_layout(loaded, like.type.layout).to(gl.float32)
-
-
-@jit
-def prefetch_saved(saved, top, end, n, ROWS: gl.constexpr, PLAN: gl.constexpr):
-    """Brings the tile's saved product into L2 during the main loop: all programs reach their epilogues at once."""
-    if PLAN.band % 4 != 3:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-        rows = gl.minimum(top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), end - 1)
-        columns = n * PLAN.block_n + 32 * gl.arange(0, PLAN.block_n // 32, gl.SliceLayout(0, LAYOUT))
-        pointers = saved + rows.to(gl.int64)[:, None] * PLAN.hidden_width + gl.minimum(columns, PLAN.width - 1)[None, :]
-        for half in gl.static_range(1 + PLAN.gated):
-            address = (pointers + half * PLAN.width).to(gl.int64)
-            gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, False, 1)
+def take_saved(saved, like, PLAN: gl.constexpr):
+    stage = wait_until_full(saved.ring, saved.step, PLAN)
+    values = a_block(saved.ring, stage, saved.part, PLAN).load(like.type.layout)
+    barrier()  # one thread speaks for all four warps
+    mbarrier.arrive(saved.ring.empty.index(stage))
+    return values.to(gl.float32)

@@ -7,9 +7,9 @@ from moe_layer.kernels import portable
 from moe_layer.kernels.gemm import Shape, Tile
 from moe_layer.kernels.launch import Card, cdiv
 
-HOPPER_SCHEDULES = ("cooperative", "pingpong")
 # Rows and columns that keep a multiplier's accumulator within 128 registers a thread.
 _HOPPER_BLOCKS = {
+    "grid": {(128, 128), (128, 256), (256, 128)},
     "cooperative": {(128, 128), (128, 256), (256, 128)},
     "pingpong": {(64, 128), (64, 256), (128, 128)},
 }
@@ -23,7 +23,7 @@ class Ranges(NamedTuple):
     block_k: tuple[int, ...] = (32, 64)
     warps: tuple[int, ...] = (4, 8)
     stages: tuple[int, ...] = (2, 3, 4, 5, 6)
-    schedule: tuple[str, ...] = portable.SCHEDULES + HOPPER_SCHEDULES
+    schedule: tuple[str, ...] = tuple(dict.fromkeys([*portable.SCHEDULES, *_HOPPER_BLOCKS]))
     tma: tuple[bool, ...] = (False, True)
     band: tuple[int, ...] = (16,)
 
@@ -35,6 +35,9 @@ def is_legal(backend: str, tile: Tile, shape: Shape, card: Card) -> bool:
     if backend == "hopper":
         from moe_layer.kernels.hopper.kernel import staging_blocks
 
+        # The saved product comes through the ring, by async copy, to two multipliers that each take one part.
+        if shape.kind == "activation_grad" and (tile.schedule == "pingpong" or tile.block_m != 128 or tile.tma):
+            return False
         return (
             (tile.block_m, tile.block_n) in _HOPPER_BLOCKS.get(tile.schedule, ())
             and (tile.block_k, tile.warps) == (64, 4)
