@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from moe_layer.balance import routing_stats, update_balance, with_aux_loss
 from moe_layer.config import MoEConfig
+from moe_layer.fp8.reuse import reuse_fp8_weights
 from moe_layer.layer import MoELayer
 from moe_layer.ops import fused_experts, grouped_gemm, permute, unpermute
 from moe_layer.routing import Routing
@@ -30,6 +31,7 @@ __all__ = [
     "linear_cross_entropy",
     "parallelize",
     "permute",
+    "reuse_fp8_weights",
     "routing_stats",
     "unpermute",
     "update_balance",

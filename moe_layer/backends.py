@@ -20,6 +20,17 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     return _resolve(backend, device, dtype)
 
 
+@torch.compiler.assume_constant_result
+def resolve_fp8_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Returns "hopper", or "torch", which only emulates FP8: on a GPU that must be asked for by name."""
+    if backend == "triton":
+        raise ValueError('fp8 cannot run on the portable kernels: set backend to "auto", "hopper" or "torch"')
+    on_gpu = backend == "auto" and device.type == "cuda"
+    if on_gpu and (obstacle := _triton_obstacle(device, dtype) or _hopper_obstacle(device, dtype)):
+        raise ValueError(f'fp8 cannot run on the Hopper kernels: {obstacle}. backend="torch" emulates it, slowly')
+    return resolve_backend(backend, device, dtype)
+
+
 @functools.cache
 def _resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "torch" or (backend == "auto" and (device.type != "cuda" or dtype == torch.float64)):

@@ -20,6 +20,7 @@ SUITES = {
     "dispatch": Command("moe_layer.bench.dispatch", "rows and bytes on the wire, and one rank's share of the work"),
     "swap": Command("moe_layer.bench.swap", "swapped transformers blocks beside the stock ones"),
     "lora": Command("moe_layer.bench.lora", "a LoRA step of the experts, beside full training and PEFT"),
+    "fp8": Command("moe_layer.bench.fp8", "the block in FP8 beside bf16, over several micro-batches"),
     "host-memory": Command("moe_layer.bench.host_memory", "host memory per rank while loading and exporting"),
     "train-step": Command("moe_layer.bench.train_step", "a whole training step beside stock transformers"),
 }

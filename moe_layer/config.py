@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 from moe_layer.backends import BACKENDS
 from moe_layer.checks import require, require_int, require_one_of
+from moe_layer.fp8.format import require_fp8_fits
 from moe_layer.kernels.spec import ACTIVATIONS
 
 
@@ -47,12 +48,17 @@ class MoEConfig:
     init_std: float = 0.02
 
     backend: str = "auto"  # or "torch", "triton", "hopper"
+    fp8: bool = False  # the routed experts' products, on Hopper
 
     def __post_init__(self) -> None:
         self._check_types()
         self._check_choice()
         if self.interleaved:
             require(self.activation != "relu2", "interleaved", "False for relu2, which has no gate", True)
+        if self.fp8:
+            require_fp8_fits(
+                self.hidden_size, self.intermediate_size, biased=self.expert_bias, interleaved=self.interleaved
+            )
         if self.shared_expert_gate:
             require(self.shared_intermediate_size > 0, "shared_intermediate_size", "positive for a gate to scale", 0)
         if self.top_k == 1 and self.weights_sum_to_one:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.config import MoEConfig
+from moe_layer.fp8.cache import WeightCache
 from moe_layer.kernels.spec import Activation
 from moe_layer.ops import fused_experts
 from moe_layer.reference import activate
@@ -37,6 +38,7 @@ class Experts(nn.Module):
     """The routed experts, named and laid out as transformers stores them."""
 
     placement: Placement = Placement()
+    fp8_cache: WeightCache | None = None  # within `reuse_fp8_weights`
 
     def __init__(
         self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -92,6 +94,7 @@ class Experts(nn.Module):
             transposed=config.transposed,
             interleaved=config.interleaved,
             max_pairs=routing.max_pairs,
+            fp8=self.fp8_cache or config.fp8,
         )
 
 

@@ -1,5 +1,6 @@
 """The public, differentiable ops. Each checks its arguments, applies autocast and hands over to a backend."""
 
+import functools
 import math
 from types import ModuleType
 
@@ -8,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer import reference
-from moe_layer.backends import resolve_backend
+from moe_layer.backends import resolve_backend, resolve_fp8_backend
 from moe_layer.checks import FLOATS, INDICES, require, require_int, require_one_of, require_tensor
-from moe_layer.kernels.spec import ACTIVATIONS, Activation, Adapter, ExpertWeights, Permutation
+from moe_layer.fp8.cache import WeightCache
+from moe_layer.fp8.format import fp8_copies, require_fp8_fits
+from moe_layer.kernels.spec import ACTIVATIONS, Activation, Adapter, ExpertWeights, Fp8, Permutation
 from moe_layer.precision import accumulation_dtype, compute_dtype, is_autocast
 
 _MAX_PAIRS = 2**30  # row numbers are int32, with room to add a tile to them
@@ -33,6 +36,7 @@ def fused_experts(
     interleaved: bool = False,
     max_pairs: int | None = None,
     adapter: Adapter | None = None,
+    fp8: bool | WeightCache = False,
 ) -> Tensor:
     """Sends each token through its K experts and sums the weighted results: [T, H] in and out.
 
@@ -46,6 +50,7 @@ def fused_experts(
         max_pairs: a bound on the number of ids in [0, E), which sizes the buffers. If it is too low, the torch
             backend raises; the kernels cannot without a host wait, so the tokens left out come back as NaN.
         adapter: low-rank updates of both matrices, applied without merging.
+        fp8: True runs all products but the weights' gradients in FP8, and quantises the weights in each call.
     """
     require_one_of("activation", activation, ACTIVATIONS)
     require(0 < activation_limit < math.inf, "activation_limit", "positive and finite", activation_limit)
@@ -59,7 +64,13 @@ def fused_experts(
     require_tensor("weights", weights, expert_ids.shape, FLOATS, x.device)
 
     dtype = compute_dtype(x)
-    backend = resolve_backend(backend, x.device, dtype)
+    backend = (resolve_fp8_backend if fp8 else resolve_backend)(backend, x.device, dtype)
+    if fp8:
+        require(adapter is None, "adapter", "None with fp8", type(adapter))
+        biased = gate_up_bias is not None or down_bias is not None
+        require_fp8_fits(*experts.down.shape[1:], biased=biased, interleaved=interleaved)
+        quantise = functools.partial(fp8_copies, experts, _implementation(backend).quantise_matrices)
+        experts = experts._replace(**(fp8.get(quantise) if isinstance(fp8, WeightCache) else quantise()))
     return _implementation(backend).fused_experts(
         x.to(dtype), experts, expert_ids, weights.to(accumulation_dtype(dtype)), act, pre_mul, rows, backend
     )
@@ -126,6 +137,11 @@ def unpermute(
         require_tensor("weights", weights, permutation.row_of_pair.shape, FLOATS, rows.device)
         weights = weights.to(accumulation_dtype(rows.dtype))
     return _implementation(resolve_backend(backend, rows.device, rows.dtype)).unpermute(rows, permutation, weights)
+
+
+def quantise_rows(x: Tensor, backend: str) -> Fp8:
+    """As FP8 experts quantise their input. Not differentiable, and not public."""
+    return _implementation(resolve_fp8_backend(backend, x.device, x.dtype)).quantise_rows(x)
 
 
 def _implementation(backend: str) -> ModuleType:

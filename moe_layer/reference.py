@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layer.fp8.format import dequantise_matrices, round_rows
+from moe_layer.fp8.format import quantise_matrices as quantise_matrices
+from moe_layer.fp8.format import quantise_rows as quantise_rows
 from moe_layer.kernels.spec import CLAMPED_SWIGLU_SLOPE, Activation, ExpertWeights, Permutation
 from moe_layer.precision import accumulation_dtype
 
@@ -25,6 +28,8 @@ def fused_experts(
     backend: str,
 ) -> Tensor:
     permutation = sort_pairs(expert_ids, experts.up.shape[0], rows)
+    if experts.in_fp8:
+        return _fp8_experts(x.to(weights.dtype), experts, weights, permutation, activation, pre_mul).to(x.dtype)
     expert_of_row = _take(expert_ids.flatten(), permutation.pair_of_row)
 
     def project(rows: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
@@ -42,6 +47,43 @@ def fused_experts(
     if experts.down_bias is not None:
         y = y + experts.down_bias.to(h.dtype).index_select(0, expert_of_row)
     return unpermute(y, permutation, None if pre_mul else weights).to(x.dtype)
+
+
+def _fp8_experts(
+    x: Tensor, experts: ExpertWeights, weights: Tensor, permutation: Permutation, activation: Activation, pre_mul: bool
+) -> Tensor:
+    """Rounds to FP8 where the kernels do. They weight a row after rounding it, and before its gradient is rounded."""
+    scale, offsets = _take(weights.flatten(), permutation.pair_of_row)[:, None], permutation.offsets
+    up, down = (dequantise_matrices(experts.fp8(name), x.dtype) for name in ("up", "down"))
+    rows = permute(x, permutation)
+    rounded = round_rows(rows)
+    h = _Fp8Product.apply(rows, experts.up, rounded, rounded.detach(), up, offsets)
+    a = activate(h * scale if pre_mul else h, activation)
+    a, rounded = (a, round_rows(a)) if pre_mul else (a * scale, round_rows(a) * scale.detach())
+    return unpermute(_Fp8Product.apply(a, experts.down, rounded, a.detach(), down, offsets), permutation, None)
+
+
+class _Fp8Product(torch.autograd.Function):
+    """rounded_rows · rounded_weightᵀ, whose gradients go to `rows` and, by way of `kept_rows`, to `weight`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        rounded_rows: Tensor,
+        kept_rows: Tensor,
+        rounded_weight: Tensor,
+        offsets: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(kept_rows, rounded_weight, offsets)
+        return _ragged_matmul(rounded_rows, rounded_weight, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept_rows, weight, offsets = ctx.saved_tensors
+        grad_rows = _ragged_matmul(round_rows(grad), weight.mT, offsets) if ctx.needs_input_grad[0] else None
+        return grad_rows, _ragged_outer(grad, kept_rows, offsets) if ctx.needs_input_grad[1] else None, *[None] * 4
 
 
 def activate(h: Tensor, activation: Activation) -> Tensor:

@@ -4,12 +4,13 @@ import os
 import pytest
 import torch
 
-from tests.interpreter import patch_once_per_launch
+from tests.interpreter import patch_once_per_launch, round_fp8_as_hardware_does
 
 # Set before anything imports Triton or wandb.
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
     patch_once_per_launch()
+    round_fp8_as_hardware_does()
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 torch.set_num_threads(1)  # the tests run side by side
 

@@ -1,11 +1,10 @@
-"""Triton's interpreter, several times quicker. The only test file that touches its private API.
+"""Repairs to Triton's interpreter. The only test file that touches its private API."""
 
-It patches `triton.language` anew at every call from one device function to another, which takes most of its time.
-Once per launch is enough.
-"""
+import torch
 
 
 def patch_once_per_launch():
+    """It patches `triton.language` anew at every call between device functions, which takes most of its time."""
     from triton.runtime import interpreter
 
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
@@ -21,3 +20,20 @@ def patch_once_per_launch():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+
+
+def round_fp8_as_hardware_does():
+    """Its own conversion rounds ties up, and drops a carry into the exponent."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def by_torch(values, source, target, rounding):
+        if target == tl.float8e4nv:
+            return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if (source, target) == (tl.float8e4nv, tl.float32):
+            return torch.tensor(values).view(torch.float8_e4m3fn).float().numpy()
+        return convert(values, source, target, rounding)
+
+    interpreter._convert_float = by_torch

@@ -4,18 +4,18 @@ import argparse
 import functools
 import json
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from moe_layer.bench import timing
 from moe_layer.bench.inputs import Inputs, make_inputs
+from moe_layer.bench.steps import Results, differentiate, layer_on, on_shared_weights, relative_errors, step_of
 from moe_layer.bench.workloads import BlockWorkload, find_workload
 from moe_layer.checks import require, require_int
 from moe_layer.layer import MoELayer
@@ -25,8 +25,6 @@ from moe_layer.routing import Routing
 
 TOLERANCE = 0.02  # of bf16 against fp32
 OURS, FULL, PEFT = "add_lora", "full training", "PEFT (grouped_mm)"
-
-Results = list[Tensor]  # the output, then the gradients of x, of the routing weights and of what trains
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,12 +59,12 @@ def run(args: argparse.Namespace) -> int:
 def _measure(workload: BlockWorkload, device: torch.device, args: argparse.Namespace) -> list[dict[str, Any]]:
     torch.manual_seed(0)
     inputs = make_inputs(workload, "even", device)
-    layers = {OURS: _adapted(workload, inputs, args.rank, 0.0), FULL: _layer(workload, inputs)}
+    layers = {OURS: _adapted(workload, inputs, args.rank, 0.0), FULL: layer_on(inputs, workload.config())}
     if args.dropout:
         layers[f"{OURS}, dropout"] = _adapted(workload, inputs, args.rank, args.dropout)
     routing = Routing(inputs.expert_ids, inputs.weights)
-    steps = {name: _step(inputs, layer.experts, routing) for name, layer in layers.items()}
-    steps[PEFT] = _step(inputs, _under_peft(layers[OURS], inputs), inputs.expert_ids, inputs.weights)
+    steps = {name: step_of(inputs, layer.experts, routing) for name, layer in layers.items()}
+    steps[PEFT] = step_of(inputs, _under_peft(layers[OURS], inputs), inputs.expert_ids, inputs.weights)
 
     errors = {FULL: _worst_error(steps[FULL](), _expected(inputs, None))}
     want = _expected(inputs, layers[OURS].experts.lora)
@@ -93,19 +91,9 @@ def _measure(workload: BlockWorkload, device: torch.device, args: argparse.Names
     ]
 
 
-def _on_shared_weights(experts: nn.Module, inputs: Inputs) -> None:
-    experts.load_state_dict({key: nn.Parameter(w.detach()) for key, w in inputs.experts.items()}, assign=True)
-
-
-def _layer(workload: BlockWorkload, inputs: Inputs) -> MoELayer:
-    layer = MoELayer(workload.config(), device="meta")
-    _on_shared_weights(layer.experts, inputs)
-    return layer
-
-
 def _adapted(workload: BlockWorkload, inputs: Inputs, rank: int, dropout: float) -> MoELayer:
     """The update is half the size of the weights, so that the check would notice its absence."""
-    layer = add_lora(_layer(workload, inputs), rank, alpha=2 * rank, dropout=dropout)
+    layer = add_lora(layer_on(inputs, workload.config()), rank, alpha=2 * rank, dropout=dropout)
     lora: Any = layer.experts.lora
     generator = torch.Generator(inputs.x.device).manual_seed(1)
     for a, b in ((lora.up_a, lora.up_b), (lora.down_a, lora.down_b)):
@@ -119,21 +107,11 @@ def _under_peft(layer: MoELayer, inputs: Inputs) -> nn.Module:
     config = Qwen3MoeConfig(**sizes, num_experts=layer.config.num_experts, experts_implementation="grouped_mm")
     with torch.device("meta"):
         holder = nn.ModuleDict({"experts": Qwen3MoeExperts(config)})
-    _on_shared_weights(holder["experts"], inputs)
+    on_shared_weights(holder["experts"], inputs)
     with tempfile.TemporaryDirectory() as folder:
         save_adapter(layer, folder)
         peft.PeftModel.from_pretrained(holder, folder, is_trainable=True)
     return holder["experts"]
-
-
-def _step(inputs: Inputs, experts: nn.Module, *routing: Any) -> Callable[[], Results]:
-    leaves = [inputs.x, inputs.weights, *(parameter for parameter in experts.parameters() if parameter.requires_grad)]
-    return functools.partial(_differentiate, functools.partial(experts, inputs.x, *routing), leaves, inputs.grad_output)
-
-
-def _differentiate(forward: Callable[[], Tensor], leaves: list[Tensor], grad_output: Tensor) -> Results:
-    y = forward()
-    return [y.detach(), *torch.autograd.grad(y, leaves, grad_output.to(y.dtype))]
 
 
 def _expected(inputs: Inputs, lora: Any) -> Results:
@@ -145,7 +123,7 @@ def _expected(inputs: Inputs, lora: Any) -> Results:
         pairs = zip(inputs.experts.values(), leaves[0::2], leaves[1::2], strict=True)
         up, down = (w.detach() + lora.alpha / lora.rank * b @ a for w, a, b in pairs)
     forward = functools.partial(fused_experts, x, up, down, inputs.expert_ids, weights, backend="torch")
-    return _differentiate(forward, [x, weights, *leaves], inputs.grad_output)
+    return differentiate(forward, [x, weights, *leaves], inputs.grad_output)
 
 
 def _in_our_layout(results: Results, num_experts: int) -> Results:
@@ -156,7 +134,7 @@ def _in_our_layout(results: Results, num_experts: int) -> Results:
 
 def _worst_error(got: Results, want: Results) -> float:
     """The largest relative norm of a difference, or NaN."""
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)]).max())
+    return float(relative_errors(got, want).max())
 
 
 def _print(workload: BlockWorkload, rank: int, rows: list[dict[str, Any]]) -> None:

@@ -27,7 +27,7 @@ from moe_layer.layer import moe_layers
 DROPPABLE = ("selection_bias", "capacity_factor")
 # These shape training alone: a model without them gives the same outputs.
 _TRAINING_ONLY = {"aux_loss_weight", "aux_loss_scope", "z_loss_weight", "bias_update_rate", "jitter"}
-_TRAINING_ONLY |= {"skip_padding", "init_std", "backend"}
+_TRAINING_ONLY |= {"skip_padding", "init_std", "backend", "fp8"}
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _DTYPE_NAMES = {
     torch.float64: "F64",

@@ -7,7 +7,7 @@
 
 With pre_mul, a = act(s·h) and nothing after it is weighted. Backward keeps h and the indices, and no [T·K, H]
 tensor; that idea is from the SonicMoE paper (arXiv 2512.14080). An adapter adds narrow products, and a tail to the
-four that run over rows.
+four that run over rows. In FP8 those four take quantised operands, and up and dh quantise their results for the next.
 """
 
 from collections.abc import Callable, Set
@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from moe_layer.kernels.gemm import Extras, Gemm, Tail, scale_parts
+from moe_layer.kernels.quantise import empty_rows, quantise_rows, round_rows
 from moe_layer.kernels.rows import combine, group_sums, pair_dots
 from moe_layer.kernels.schedule import Groups
-from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
+from moe_layer.kernels.spec import Activation, ExpertWeights, Fp8, Permutation
 
 Run = Callable[[Gemm], None]
 INPUTS = ("x", "weights", *ExpertWeights._fields)
@@ -38,17 +39,22 @@ class Block(NamedTuple):
 
 def forward(block: Block, keep_hidden: bool, run: Run) -> tuple[Tensor, Tensor | None]:
     x, experts, weights, (offsets, pair_of_row, _), activation, pre_mul = block
-    R, K = pair_of_row.shape[0], weights.shape[1]
+    R, K, I = pair_of_row.shape[0], weights.shape[1], experts.down.shape[2]
     groups = Groups(offsets, R)
     hidden = x.new_empty(R, experts.up.shape[1]) if keep_hidden else None
-    a = x.new_empty(R, experts.down.shape[2])
     extras = Extras(gather=pair_of_row, bias=experts.up_bias)
     if pre_mul:
         extras = extras._replace(pair_of_row=pair_of_row, scale=weights)
-    up = Gemm("up", "activate", groups, x, experts.up, a, extras, K, hidden, activation, pre_mul)
-    run(_adapted(up, experts.up_a, experts.up_b, run))
-    down = Gemm("down", "linear", groups, a, experts.down, None, Extras(bias=experts.down_bias))
-    down = _adapted(down, experts.down_a, experts.down_b, run)
+    up = Gemm("up", "activate", groups, x, experts.up, None, extras, K, hidden, activation, pre_mul)
+    down = Gemm("down", "linear", groups, x, experts.down, None, Extras(bias=experts.down_bias))
+    if experts.in_fp8:
+        quantised = empty_rows(x, R, I)
+        run(_in_fp8(up, quantise_rows(x), experts, quantised))
+        down = _in_fp8(down, quantised, experts)
+    else:
+        a = x.new_empty(R, I)
+        run(_adapted(up._replace(out=a), experts.up_a, experts.up_b, run))
+        down = _adapted(down._replace(a=a), experts.down_a, experts.down_b, run)
     return _to_tokens(down, block, None if pre_mul else weights, run), hidden
 
 
@@ -63,12 +69,13 @@ def backward(
 
     dh = torch.empty_like(hidden) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
     a = x.new_empty(R, I) if wanted & {"down", "down_a", "down_b"} else None
+    quantised = empty_rows(x, *hidden.shape) if experts.in_fp8 and "x" in wanted else None
     if wanted - {"down_bias"}:
         parts = weights.new_zeros(*weights.shape, scale_parts(I)) if "weights" in wanted else None
         extras = Extras(pair_of_row, None, experts.up_bias, pair_of_row, weights, hidden, parts)
         back = Gemm("dh", "activation_grad", groups, dy, experts.down.mT, a, extras, K, dh, activation, pre_mul)
         back = _adapted(back, _transpose(experts.down_b), _transpose(experts.down_a), run)
-        run(back)
+        run(_in_fp8(back, quantise_rows(dy), experts, quantised) if experts.in_fp8 else back)
         if parts is not None:
             grads["weights"] = parts.sum(-1)
             if experts.down_bias is not None and expert_ids is not None and not pre_mul:
@@ -89,7 +96,9 @@ def backward(
         back = Gemm("dx", "linear", groups, dh, experts.up.mT, None)
         back = _adapted(back, _transpose(experts.up_b), _transpose(experts.up_a), run)
         if "x" in wanted:
-            grads["x"] = _to_tokens(back, block, None, run)
+            grads["x"] = _to_tokens(back if quantised is None else _in_fp8(back, quantised, experts), block, None, run)
+        if experts.in_fp8 and "up" in wanted:
+            x, quantised = round_rows(x), None  # what forward multiplied, and all that arrives from another rank
         grads |= _weight_grads(
             Gemm("up", "linear", groups, x, experts.up, None, gathered, K), back, experts, wanted, run
         )
@@ -121,6 +130,12 @@ def _adapted(gemm: Gemm, first: Tensor | None, second: Tensor | None, run: Run) 
         return gemm
     second = second.contiguous() if gemm.b.stride(2) == 1 else second.mT.contiguous().mT
     return gemm._replace(tail=Tail(_narrowed(gemm, first, run), second))
+
+
+def _in_fp8(gemm: Gemm, rows: Fp8, experts: ExpertWeights, result: Fp8 | None = None) -> Gemm:
+    weights, (values, scales) = experts.fp8(gemm.name), result or (None, None)
+    extras = gemm.extras._replace(a_scales=rows.scales, b_scales=weights.scales, quantised_scales=scales)
+    return gemm._replace(a=rows.values, b=weights.values, quantised=values, extras=extras)
 
 
 def _narrowed(gemm: Gemm, matrices: Tensor, run: Run) -> Tensor:

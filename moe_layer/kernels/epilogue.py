@@ -12,6 +12,7 @@ import triton.language as tl
 
 from moe_layer.kernels.activation import activate
 from moe_layer.kernels.descriptors import ragged_at
+from moe_layer.kernels.quantise import BLOCK, scale_for
 
 
 class Patch(NamedTuple):
@@ -31,6 +32,8 @@ class Results(NamedTuple):
     out: Any
     gate: Any
     up: Any
+    quantised: Any  # the activation or the gate's gradient, as 16-bit pairs of FP8 values
+    quantised_up: Any
 
 
 @triton.jit
@@ -105,7 +108,7 @@ def _linear(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.
 @triton.jit
 def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
     COUNT: tl.constexpr = len(strips) // (1 + PLAN.gated)
-    scale = _row_scale(patch, extras)
+    scale, held = _row_scale(patch, extras), ()
     for i in tl.static_range(COUNT):
         column = (patch.n * COUNT + i) * PLAN.strip
         gate, up = strips[i], strips[i + COUNT * PLAN.gated]
@@ -114,7 +117,12 @@ def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: t
         if results.up is not None:
             sink = STORE(sink, results.up, up, patch, column, PLAN, True)
         value, _, _ = _activation_of(gate, up, scale, patch, column, extras, PLAN)
-        sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+        if results.out is not None:
+            sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+        if results.quantised is not None:
+            held += (value,)  # type: ignore[assignment]
+            if i % 2 == 1:
+                sink = _quantise(held[i - 1], held[i], patch, column, results, extras, sink, 0, PLAN, STORE)
     return sink
 
 
@@ -134,7 +142,7 @@ def _activation_grad(
     left = patch.n * PLAN.block_n
     requests = _request_halves(saved, patch, left, PLAN, REQUEST)
     scale = _row_scale(patch, extras)
-    scale_grad = 0.0
+    scale_grad, held = 0.0, ()
     for i in tl.static_range(len(strips)):
         column, grad = left + i * PLAN.strip, strips[i]
         gate = COLLECT(requests[0], grad, PLAN)
@@ -154,8 +162,16 @@ def _activation_grad(
 
         if results.out is not None:
             sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+        gate, up = grad * by_gate, grad * by_up
         if results.gate is not None:
-            sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
+            sink = _store_hidden_grad(gate, up, patch, column, results, sink, PLAN, STORE)
+        if results.quantised is not None:
+            NARROW: tl.constexpr = results.quantised.dtype  # to be held in half the registers
+            held += ((gate.to(NARROW), up.to(NARROW)),)  # type: ignore[assignment]
+            for half in tl.static_range(i % 2 * (1 + PLAN.gated)):
+                sink = _quantise(
+                    held[i - 1][half], held[i][half], patch, column, results, extras, sink, half, PLAN, STORE
+                )
 
     if extras.scale_grad is not None:
         live = patch.rows < patch.end
@@ -181,6 +197,22 @@ def _store_hidden_grad(gate, up, patch, column, results, sink, PLAN: tl.constexp
         if PLAN.gated:
             sink = STORE(sink, results.up, up, patch, column, PLAN, True)
     return sink
+
+
+@triton.jit
+def _quantise(
+    left, right, patch, column, results, extras, sink, HALF: tl.constexpr, PLAN: tl.constexpr, STORE: tl.constexpr
+):
+    """Stores two strips as one block of FP8. `column` is the second strip's."""
+    scale, inverse = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1).to(tl.float32))
+    BLOCKS: tl.constexpr = (PLAN.width if PLAN.kind == "activate" else PLAN.hidden_width) // BLOCK
+    scales = extras.quantised_scales + patch.rows.to(tl.int64) * BLOCKS + (HALF * PLAN.width + column) // BLOCK
+    tl.store(scales, scale, patch.rows < tl.where(column < PLAN.width, patch.end, 0))
+
+    pair = tl.join((left * inverse[:, None]).to(tl.float8e4nv), (right * inverse[:, None]).to(tl.float8e4nv))
+    block = tl.reshape(tl.permute(pair, (0, 2, 1)), (left.shape[0], BLOCK))
+    result = results.quantised_up if HALF else results.quantised
+    return STORE(sink, result, block, patch, (column - PLAN.strip) // 2, PLAN, False)
 
 
 @triton.jit

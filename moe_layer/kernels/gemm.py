@@ -21,6 +21,9 @@ class Extras(NamedTuple):
     scale: Tensor | None = None  # the routing weights, by pair
     saved: Tensor | None = None  # what "activate" kept: its product, gate half first
     scale_grad: Tensor | None = None  # [pairs, scale_parts(I)], zeroed: each column tile adds its part
+    a_scales: Tensor | None = None  # the scales of FP8 operands, and of `quantised`
+    b_scales: Tensor | None = None
+    quantised_scales: Tensor | None = None
 
 
 class Tail(NamedTuple):
@@ -38,7 +41,7 @@ class Gemm(NamedTuple):
     activation_grad  p is the activation's gradient: hidden = the gradient of `saved`, and out = the activation
     weight_grad      out[e] = aᵀ · b, both being rows
 
-    A result that is None is not stored.
+    `quantised` is the activation, or the gradient of `saved`, in FP8. A result that is None is not stored.
     """
 
     name: str  # as profilers show it
@@ -53,6 +56,7 @@ class Gemm(NamedTuple):
     activation: Activation = Activation()
     pre_mul: bool = False
     tail: Tail | None = None
+    quantised: Tensor | None = None
 
     @property
     def shape(self) -> "Shape":
@@ -119,6 +123,7 @@ class Plan:
     pre_mul: bool
     approximate_sigmoid: bool
     precision: str
+    fp8: bool  # the operands are moved as 16-bit pairs, and `a_width` counts those
     tail: "Plan | None"
 
     @property
@@ -143,7 +148,7 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
     tf32 = gemm.a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     out_strides = gemm.out.stride() if gemm.kind == "weight_grad" and gemm.out is not None else (1,)
     b_strides = (1,) if gemm.kind == "weight_grad" else gemm.b.stride()
-    tail = None
+    fp8, tail = gemm.extras.a_scales is not None, None
     if gemm.tail is not None:
         short = tile._replace(block_k=min(tile.block_k, max(next_power_of_2(gemm.tail.a.shape[1]), 16)))
         tail = plan_for(gemm._replace(a=gemm.tail.a, b=gemm.tail.b, top_k=1, tail=None), short, card, strip)
@@ -156,7 +161,7 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
         out_strides,
         gemm.top_k,
     )
-    key += (gemm.activation, gemm.pre_mul, tile, card, strip, tf32, tail)
+    key += (gemm.activation, gemm.pre_mul, tile, card, strip, tf32, fp8, tail)
     if (plan := _plans.get(key)) is not None:
         return plan
 
@@ -193,8 +198,9 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
         paired_columns=halved and not activation.interleaved,
         pre_mul=gemm.pre_mul,
         # One instruction for two, with an error far below bf16's rounding.
-        approximate_sigmoid=card.vendor == "cuda" and gemm.a.dtype == torch.bfloat16,
+        approximate_sigmoid=card.vendor == "cuda" and (fp8 or gemm.a.dtype == torch.bfloat16),
         precision="tf32" if tf32 and (card.vendor == "cuda" or card.arch == "gfx942") else "ieee",
+        fp8=fp8,
         tail=tail,
     )
     return _plans[key]
@@ -209,9 +215,9 @@ def table_for(gemm: Gemm, tile: Tile) -> Tensor:
     return gemm.groups.by_size() if gemm.kind == "weight_grad" else gemm.groups.row_tiles(tile.block_m)
 
 
-def hidden_halves(gemm: Gemm) -> tuple[Tensor | None, Tensor | None]:
-    """`hidden` as gate and up matrices; only its gradient keeps an interleaved layout, to match the weights."""
-    hidden, activation = gemm.hidden, gemm.activation
+def halves(gemm: Gemm, hidden: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """A result as gate and up matrices. Only a gradient keeps an interleaved layout, to match the weights."""
+    activation = gemm.activation
     if hidden is None or not activation.gated or (activation.interleaved and gemm.kind == "activation_grad"):
         return hidden, None
     gate, up = hidden.chunk(2, 1)
@@ -236,5 +242,8 @@ def kernel_work(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str
         if plan.kind == "activation_grad":
             row_elements += plan.hidden_width + plan.width * plan.interleaved
     depth = plan.a_width + (plan.tail.a_width if plan.tail else 0)
+    if plan.fp8 and plan.kind != "linear":
+        row_elements += plan.width // 2 * sum(arguments[name] is not None for name in ("quantised", "quantised_up"))
     elements = rows * (depth + row_elements) + len(entries) * depth * plan.columns
-    return {"name": metadata.name, f"flops{8 * size}": 2 * rows * depth * plan.columns, "bytes": size * elements}
+    bits, flops = (8, 4) if plan.fp8 else (8 * size, 2)
+    return {"name": metadata.name, f"flops{bits}": flops * rows * depth * plan.columns, "bytes": size * elements}

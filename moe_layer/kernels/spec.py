@@ -6,6 +6,8 @@ from torch import Tensor
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu", "relu2")
 CLAMPED_SWIGLU_SLOPE = 1.702
+FP8_BLOCK = 128  # values along the depth of a product that share a scale
+FP8_LARGEST = 448.0
 
 
 class Activation(NamedTuple):
@@ -29,6 +31,13 @@ class Adapter(NamedTuple):
     down_b: Tensor  # [E, H, r]
 
 
+class Fp8(NamedTuple):
+    """Rows or matrices in e4m3, and an fp32 scale for each of their blocks."""
+
+    values: Tensor
+    scales: Tensor
+
+
 class ExpertWeights(NamedTuple):
     """All experts' parameters. A matrix stored as [E, in, out] comes as a transposed view."""
 
@@ -40,6 +49,21 @@ class ExpertWeights(NamedTuple):
     up_b: Tensor | None = None
     down_a: Tensor | None = None
     down_b: Tensor | None = None
+    up_values: Tensor | None = None  # in FP8, each product over rows has an `Fp8` of its own, flattened
+    up_scales: Tensor | None = None
+    down_values: Tensor | None = None
+    down_scales: Tensor | None = None
+    dh_values: Tensor | None = None  # down, transposed
+    dh_scales: Tensor | None = None
+    dx_values: Tensor | None = None  # up, transposed
+    dx_scales: Tensor | None = None
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.dh_values is not None
+
+    def fp8(self, product: str) -> Fp8:
+        return Fp8(getattr(self, f"{product}_values"), getattr(self, f"{product}_scales"))
 
 
 class Permutation(NamedTuple):

@@ -37,7 +37,8 @@ _HOPPER_TILES = {
 
 
 def _hopper_regime(shape: Shape) -> str:
-    if shape.columns <= 128:
+    any_tile = shape.dtype.itemsize > 1  # the FP8 loop is written for 128 × 256
+    if shape.columns <= 128 and any_tile:
         return "narrow"
     if shape.load:
         return "few rows"
@@ -45,7 +46,8 @@ def _hopper_regime(shape: Shape) -> str:
         return "wide gradient" if shape.gathered and shape.columns >= 4096 else "usual"
     if shape.a_width >= 4096:
         return "deep"
-    return "short" if shape.kind == "linear" and shape.a_width <= 512 and not shape.gathered else "usual"
+    short = shape.kind == "linear" and shape.a_width <= 512 and not shape.gathered
+    return "short" if short and any_tile else "usual"
 
 
 def _portable_rule(shape: Shape, card: Card) -> Tile:

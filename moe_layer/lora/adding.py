@@ -92,6 +92,7 @@ def _checked_stacks(model: nn.Module) -> list[Experts]:
             )
         if experts.lora is not None:
             raise ValueError("this model's experts have an adapter already")
+        require(not experts.config.fp8, "fp8", "False for experts that get an adapter", True)
         if not experts.placement.takes_additions:
             raise ValueError("DeepSpeed has fixed what trains: call add_lora before moe_layer.deepspeed.initialize")
     if fsdp_has_run(model):

@@ -74,7 +74,10 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
         stored = peft_format.read(Path(folder).expanduser(), inner)
         _check_shapes(inner, stored)
     if not find_updates(inner):
-        add_lora(model, **_settings(stored) | ({"modules": ()} if has_peft_adapters(inner) else {}))
+        settings = _settings(stored)
+        if has_peft_adapters(inner):
+            settings["modules"] = ()
+        add_lora(model, **settings)
 
     updates, state = find_updates(inner), global_state_dict(inner)
     for key, factors in stored.items():

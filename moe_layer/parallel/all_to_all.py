@@ -18,7 +18,15 @@ from moe_layer.config import MoEConfig
 from moe_layer.dispatcher import Transfer
 from moe_layer.kernels.spec import Permutation
 from moe_layer.ops import permute, unpermute
-from moe_layer.parallel.packing import heaviest_visits, pack, plan_visits, ration, read_labels
+from moe_layer.parallel.packing import (
+    from_fp8_words,
+    heaviest_visits,
+    pack,
+    plan_visits,
+    ration,
+    read_labels,
+    to_fp8_words,
+)
 from moe_layer.parallel.traffic import TrafficMeter
 from moe_layer.parallel.wire import Arrival, Wire
 from moe_layer.precision import accumulation_dtype, compute_dtype
@@ -46,7 +54,7 @@ class AllToAllDispatcher:
     ) -> None:
         self.wire, self.meter, self.layer, self.max_rows = wire, meter, layer, max_rows
         self.experts_per_rank = config.num_experts // wire.size
-        self.backend = config.backend
+        self.backend, self.fp8 = config.backend, config.fp8
 
     @torch.compiler.disable
     def dispatch(self, x: Tensor, routing: Routing) -> Transfer:
@@ -55,11 +63,12 @@ class AllToAllDispatcher:
         grad = torch.is_grad_enabled()
         call = _Call(self.layer, FLOATS.index(x.dtype), grad, grad and x.requires_grad, grad and weights.requires_grad)
         with self.meter.timing(x.device), torch.no_grad():
-            route, arrivals, dropped = self._send(x.detach(), Routing(routing.expert_ids, weights.detach()), call)
+            rows = to_fp8_words(x.detach(), self.backend) if self.fp8 else x.detach()
+            route, arrivals, dropped = self._send(rows, Routing(routing.expert_ids, weights.detach()), call)
         self.meter.collect_finished()  # while the rows travel
         # Another rank may want gradients that this one does not: backward must still come this way.
         anchor = x.new_empty(0, requires_grad=route.x_needs_grad or route.weights_need_grad)
-        return _Transfer(route, _Depart.apply(x, weights, anchor, route), arrivals, weights.dtype, dropped)
+        return _Transfer(route, _Depart.apply(x, weights, anchor, route), arrivals, x.dtype, dropped)
 
     def _send(self, x: Tensor, routing: Routing, call: _Call) -> tuple["_Route", list[Arrival], Tensor | None]:
         me, ranks, K = self.wire.rank, self.wire.size, routing.expert_ids.shape[1]
@@ -156,12 +165,12 @@ class _Transfer:
     route: _Route
     ticket: Tensor
     arrivals: list[Arrival]
-    weights_dtype: torch.dtype
+    dtype: torch.dtype  # of the tokens
     dropped: Tensor | None
 
     @torch.compiler.disable
     def receive(self) -> tuple[Tensor, Routing]:
-        rows, expert_ids, weights = _Arrive.apply(self.ticket, self.route, self.arrivals, self.weights_dtype)
+        rows, expert_ids, weights = _Arrive.apply(self.ticket, self.route, self.arrivals, self.dtype)
         self.arrivals.clear()  # frees the send buffers before the experts allocate theirs
         return rows, Routing(expert_ids, weights, max_pairs=self.route.max_pairs)
 
@@ -191,11 +200,12 @@ class _Depart(torch.autograd.Function):
 class _Arrive(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ticket: Tensor, route: _Route, arrivals: list[Arrival], weights_dtype: torch.dtype
+        ctx: Any, ticket: Tensor, route: _Route, arrivals: list[Arrival], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
         with route.timing():
             rows, labels = (arrival() for arrival in arrivals)
-            expert_ids, weights = read_labels(labels, route.top_k, weights_dtype)
+            expert_ids, weights = read_labels(labels, route.top_k, accumulation_dtype(dtype))
+            rows = from_fp8_words(rows, dtype) if route.dispatcher.fp8 else rows
         ctx.route = route
         rows, weights = rows.detach(), weights.detach()
         needs = ((rows, route.x_needs_grad), (weights, route.weights_need_grad))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layer.kernels.spec import Permutation
-from moe_layer.ops import permute
+from moe_layer.fp8.format import dequantise_rows
+from moe_layer.kernels.spec import FP8_BLOCK, Fp8, Permutation
+from moe_layer.ops import permute, quantise_rows
 from moe_layer.routing import Routing
 
 
@@ -54,6 +55,18 @@ def read_labels(labels: Tensor, top_k: int, dtype: torch.dtype) -> tuple[Tensor,
     """Expert ids and weights. The ids of experts held elsewhere are out of range, so they mean no work."""
     ids, bits = (part.clone(memory_format=torch.contiguous_format) for part in labels.tensor_split([top_k], 1))
     return ids, bits.view(dtype)
+
+
+def to_fp8_words(x: Tensor, backend: str) -> Tensor:
+    """Each row's FP8 values, then its scales, as 16-bit words: a dtype that every kernel and every wire can move."""
+    return torch.cat([part.view(torch.bfloat16) for part in quantise_rows(x, backend)], 1)
+
+
+def from_fp8_words(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rows, rounded. When the experts quantise them again, they get the very values that the sender had."""
+    blocks = words.shape[1] // (FP8_BLOCK // 2 + 2)
+    values, scales = words.tensor_split([blocks * FP8_BLOCK // 2], 1)
+    return dequantise_rows(Fp8(values.view(torch.float8_e4m3fn), scales.view(torch.float32)), dtype)
 
 
 def ration(wanted: list[int], limit: int) -> list[int]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layer.balance import update_balance, with_aux_loss
+from moe_layer.fp8.reuse import reuse_fp8_weights
 from moe_layer.layer import moe_layers
 from moe_layer.train.checkpoints import Saver
 from moe_layer.train.config import Config
@@ -75,14 +76,15 @@ class Loop:
             micro_batches = [micro.to(world.device) for micro in batch.micro_batches]
 
         losses = []
-        for micro in micro_batches:
-            with monitor.phase("forward"):
-                losses.append(engine.forward(micro))
-                # Engines average over ranks, and the loss is the mean over the global batch.
-                loss = losses[-1] * (world.size / max(batch.targets, 1))
-                loss = with_aux_loss(loss, engine.model, weight=micro.tokens * world.size / batch.tokens)
-            with monitor.phase("backward"):
-                engine.backward(loss, last=micro is micro_batches[-1])
+        with reuse_fp8_weights(engine.model):
+            for micro in micro_batches:
+                with monitor.phase("forward"):
+                    losses.append(engine.forward(micro))
+                    # Engines average over ranks, and the loss is the mean over the global batch.
+                    loss = losses[-1] * (world.size / max(batch.targets, 1))
+                    loss = with_aux_loss(loss, engine.model, weight=micro.tokens * world.size / batch.tokens)
+                with monitor.phase("backward"):
+                    engine.backward(loss, last=micro is micro_batches[-1])
 
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
         with monitor.phase("optimizer"):
@@ -99,7 +101,8 @@ class Loop:
     @torch.no_grad()
     def _evaluate(self, batch: Batch) -> float:
         self.engine.model.eval()
-        losses = [self.engine.forward(micro.to(self.world.device)) for micro in batch.micro_batches]
+        with reuse_fp8_weights(self.engine.model):
+            losses = [self.engine.forward(micro.to(self.world.device)) for micro in batch.micro_batches]
         self.engine.model.train()
         return float(self._global_mean(losses, batch))
 

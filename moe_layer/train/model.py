@@ -150,7 +150,7 @@ def check_expert_count(source: Source, ep: int) -> None:
 
 
 def _inherited(moe: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in moe.items() if value is not None and key != "backend"}
+    kept = {key: value for key, value in moe.items() if value is not None and key not in ("backend", "fp8")}
     return kept | ({"selection_bias": True} if kept.get("bias_update_rate") else {})
 
 

@@ -26,6 +26,8 @@ PROBLEMS = {
     ),
     "ragged": Problem(70, 328, 200, 4, 2, activation=Activation("relu2"), pre_mul=True, bias=True),
     "adapter": Problem(16384, 2048, 768, 128, 8, rank=16),
+    "fp8": Problem(16384, 2048, 768, 128, 8, fp8=True),
+    "fp8-llama4": Problem(8192, 5120, 8192, 16, 1, pre_mul=True, transposed=True, fp8=True),
     "float32": Problem(4096, 1024, 512, 8, 2, torch.float32, Activation("geglu")),
 }
 

@@ -11,6 +11,7 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
@@ -49,7 +50,15 @@ class _Shared:
         self.array[...] = value.handle.data
 
     def load(self, layout):
-        return _tensor(self.array.copy(), tl.float16)
+        return _tensor(self.array.copy(), tl.float16 if self.array.dtype == np.float16 else tl.float32)
+
+    def slice(self, start, length):
+        return _Shared(self.array[_int(start) : _int(start) + _int(length)])
+
+    def widened(self):
+        if self.array.dtype == np.uint8:
+            return torch.tensor(self.array).view(torch.float8_e4m3fn).float().numpy()
+        return self.array.astype(np.float32)
 
 
 class _Barrier:
@@ -68,7 +77,7 @@ def _allocate(dtype, shape, layout):
     shape = [_int(size) for size in shape]
     if dtype == tl.int64:
         return _Shared(np.array([[_Barrier()] for _ in range(shape[0])]))
-    return _Shared(np.full(shape, np.nan, np.float16))
+    return _Shared(np.full(shape, np.nan, np.float32 if dtype == tl.float32 else np.float16))
 
 
 def _wait_until(condition):
@@ -146,7 +155,9 @@ def warpgroup_mma_init(value):
     return value if isinstance(value, SimpleNamespace) else SimpleNamespace(sum=value.handle.data.copy())
 
 
-def warpgroup_mma(a, b, accumulator, is_async):
+def warpgroup_mma(a, b, accumulator, is_async, use_acc=True):
+    if not use_acc:
+        accumulator = SimpleNamespace(sum=np.zeros_like(accumulator.handle.data))
     _mine.products.append((a, b, accumulator))
     return accumulator
 
@@ -154,7 +165,7 @@ def warpgroup_mma(a, b, accumulator, is_async):
 def warpgroup_mma_wait(pending, deps):
     while len(_mine.products) > pending:
         a, b, accumulator = _mine.products.pop(0)
-        accumulator.sum += a.array.astype(np.float32) @ b.array.astype(np.float32)
+        accumulator.sum += a.widened() @ b.widened()
     results = deps if pending else tuple(_tensor(accumulator.sum, tl.float32) for accumulator in deps)
     return results if len(results) > 1 else results[0]
 
@@ -165,8 +176,10 @@ def _arrive(barrier, pred=True):
     _wait_until(lambda: True)
 
 
-def reinterpret(buffer, like, shape):
+def reinterpret(buffer, dtype, shape, layout):
     """A swizzled block keeps its columns in runs of 64, so its column halves lie one after the other."""
+    if dtype == tl.float8e4nv:
+        return _Shared(buffer.array.view(np.uint8)).reshape(shape)
     halves, one, rows, columns = map(_int, shape)
     return _Shared(buffer.array.reshape(one, rows, halves, columns).transpose(2, 0, 1, 3))
 

@@ -15,6 +15,7 @@ DEFAULT_TIER = [
     "gfx942 triton gpt-oss",
     "sm_90 hopper qwen3 cooperative",
     "sm_90 hopper llama4 pingpong",
+    "sm_90 hopper fp8",
 ]
 EVERY_CASE = [
     *(
@@ -27,6 +28,8 @@ EVERY_CASE = [
         for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "adapter")
         for schedule in ("cooperative", "pingpong")
     ),
+    "sm_90 hopper fp8",
+    "sm_90 hopper fp8-llama4",
 ]
 
 

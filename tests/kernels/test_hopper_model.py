@@ -14,6 +14,7 @@ from tests.cases import (
     make_inputs,
     needs_interpreter,
 )
+from tests.fp8 import test_arithmetic as fp8
 from tests.test_fused_experts import VARIANTS
 
 tl = pytest.importorskip("triton.language")
@@ -47,6 +48,7 @@ def _modelled_hopper():
     sys.modules[f"{hopper.__name__}.gluon"] = gluon_model
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ops, "resolve_backend", lambda backend, device, dtype: backend)
+        patch.setattr(ops, "resolve_fp8_backend", lambda backend, device, dtype: backend)
         for kind in (tl.block_type, tl.core.tensor_descriptor_base):
             patch.setattr(kind, "layout", None, raising=False)
         patch.setattr(tl.tuple, "__radd__", lambda self, other: [*other, *self], raising=False)
@@ -79,3 +81,15 @@ def test_frozen_inputs(trained):
 
 def test_gather_and_scatter():
     test_grouped_gemm.test_indices_out_of_range_read_zeros_and_write_nothing(TARGET)
+
+
+@pytest.mark.parametrize("variant", fp8.VARIANTS)
+def test_fp8(variant):
+    ids = ids_with_group_sizes([0, 6, 130]).view(-1, fp8.VARIANTS[variant].get("K", 2))
+    inputs = make_inputs(TARGET, E=3, ids=ids, **fp8.VARIANTS[variant])
+    for name in ("x", "gate_up_proj", "down_proj"):  # so that no two blocks have the same scale
+        blocks = inputs[name].data.unflatten(-1, (-1, 128))
+        blocks *= 2.0 ** torch.randint(-2, 2, (len(blocks), *[1] * (blocks.ndim - 3), blocks.shape[-2], 1))
+    inputs["gate_up_proj"].data[:, :128] /= 4
+    inputs["down_proj"].data[:, :128] /= 4
+    fp8.assert_follows_the_arithmetic(TARGET, inputs)

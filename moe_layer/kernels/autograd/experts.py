@@ -17,6 +17,7 @@ from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
 _INPUTS = ", ".join(f"Tensor? {name}" for name in INPUTS)
 _OPTIONS = "str activation, float limit, bool interleaved, bool pre_mul, str backend"
 _COUNT = len(INPUTS)
+_FORWARD_ONLY = {"up_values", "up_scales", "down_values", "down_scales"}
 
 
 def fused_experts(
@@ -74,7 +75,8 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     expert_ids = None if inputs[INPUTS.index("down_bias")] is None else inputs[_COUNT]
-    ctx.save_for_backward(*inputs[:_COUNT], expert_ids, *output[1:])
+    kept = (None if name in _FORWARD_ONLY else tensor for name, tensor in zip(INPUTS, inputs, strict=False))
+    ctx.save_for_backward(*kept, expert_ids, *output[1:])
     ctx.options = inputs[-5:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient as large as `hidden`

@@ -29,13 +29,13 @@ class Descriptor(TensorDescriptor):
 if hasattr(gl.shared_memory_descriptor, "reinterpret"):
 
     @jit
-    def reinterpret(buffer, like, SHAPE: gl.constexpr):
-        return buffer.reinterpret(like.dtype, SHAPE, like.layout)
+    def reinterpret(buffer, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
+        return buffer.reinterpret(DTYPE, SHAPE, LAYOUT)
 else:
 
     @jit
-    def reinterpret(buffer, like, SHAPE: gl.constexpr):
-        return buffer._reinterpret(like.dtype, SHAPE, like.layout)
+    def reinterpret(buffer, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
+        return buffer._reinterpret(DTYPE, SHAPE, LAYOUT)
 
 
 __all__ = [

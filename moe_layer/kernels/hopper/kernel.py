@@ -3,11 +3,12 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.epilogue import Results
-from moe_layer.kernels.gemm import Gemm, Plan, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
+from moe_layer.kernels.gemm import Gemm, Plan, Tile, halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.hopper.gluon import Descriptor, gl, jit
 from moe_layer.kernels.hopper.loader import load
 from moe_layer.kernels.hopper.multiplier import multiply
@@ -16,8 +17,9 @@ from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.rows import gather_rows
 
 _BLOCK_BYTES = 2 * 64 * 64
-_RESERVED = 2048  # barriers, and the compiler's scratch
+_RESERVED = 3072  # barriers, FP8 scales, and the compiler's scratch
 _GATHER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+_SCALE_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 def can_run(gemm: Gemm) -> bool:
@@ -29,6 +31,8 @@ def can_run(gemm: Gemm) -> bool:
 
 
 def run(gemm: Gemm, tile: Tile, card: Card) -> None:
+    if gemm.extras.a_scales is not None:
+        gemm = _in_pairs(gemm)
     if tile.tma and gemm.extras.gather is not None:
         rows = gather_rows(gemm.a, gemm.extras.gather, gemm.top_k)
         gemm = gemm._replace(a=rows, extras=gemm.extras._replace(gather=None))
@@ -38,6 +42,14 @@ def run(gemm: Gemm, tile: Tile, card: Card) -> None:
         programs = min(programs, card.processors)
     arguments = (*_described(gemm, plan), gemm.extras, table, plan, staging_blocks(tile, card))
     launch(_kernel, (programs,), gemm.a.device, *arguments, num_warps=4, maxnreg=168)
+
+
+def _in_pairs(gemm: Gemm) -> Gemm:
+    """FP8 tensors as 16-bit ones of half the width, which is all that loading and storing need to know."""
+    dtypes = (tensor.dtype for tensor in (gemm.out, gemm.hidden, gemm.extras.saved) if tensor is not None)
+    dtype = next(dtypes, torch.float16)
+    quantised = None if gemm.quantised is None else gemm.quantised.view(dtype)
+    return gemm._replace(a=gemm.a.view(dtype), b=gemm.b.view(dtype), quantised=quantised)
 
 
 def staging_blocks(tile: Tile, card: Card) -> int:
@@ -59,9 +71,10 @@ def _described(gemm: Gemm, plan: Plan) -> tuple[Any, ...]:
 
     if plan.kind == "weight_grad":
         b, out = _describe(gemm.b, descriptors.ragged, [64, N]), _describe(gemm.out, descriptors.per_expert, square)
-        return rows(gemm.a), b, None, None, out, None, None
+        return rows(gemm.a), b, None, None, out, None, None, None, None
     tail = (None, None) if gemm.tail is None else (rows(gemm.tail.a), weights(gemm.tail.b))
-    results: tuple[Any, ...] = (gemm.out, *hidden_halves(gemm))
+    quantised = halves(gemm, gemm.quantised) if plan.kind == "activation_grad" else (gemm.quantised, None)
+    results: tuple[Any, ...] = (gemm.out, *halves(gemm, gemm.hidden), *quantised)
     if gemm.extras.scatter is None:
         results = tuple(_describe(result, descriptors.ragged, square) for result in results)
     return rows(gemm.a), weights(gemm.b), *tail, *results
@@ -80,8 +93,23 @@ def _layout(rank: int) -> Any:
 
 
 @jit(repr=kernel_name, launch_metadata=kernel_work)
-def _kernel(a, b, tail_a, tail_b, out, gate, up, extras, table, PLAN: gl.constexpr, STAGING: gl.constexpr):
+def _kernel(
+    a,
+    b,
+    tail_a,
+    tail_b,
+    out,
+    gate,
+    up,
+    quantised,
+    quantised_up,
+    extras,
+    table,
+    PLAN: gl.constexpr,
+    STAGING: gl.constexpr,
+):
     GATHERED: gl.constexpr = extras.gather is not None
+    COPIES: gl.constexpr = GATHERED or PLAN.fp8  # whether the loader's threads copy, beside TMA
     A_BLOCKS: gl.constexpr = PLAN.stages * PLAN.block_m // SIDE
     if GATHERED:
         a_blocks = gl.allocate_shared_memory(b.dtype, [A_BLOCKS, SIDE, SIDE], _GATHER_LAYOUT)
@@ -91,8 +119,10 @@ def _kernel(a, b, tail_a, tail_b, out, gate, up, extras, table, PLAN: gl.constex
         b_blocks = gl.allocate_shared_memory(b.dtype, [PLAN.stages, 1, SIDE, PLAN.block_n], b.layout)
     else:
         b_blocks = _new_blocks(b, PLAN.stages)
-    full = new_barriers(PLAN.stages, 1 + 128 * GATHERED)  # TMA's byte count, and each thread that copies
-    ring = Ring(a_blocks, b_blocks, full, new_barriers(PLAN.stages, 1 if PLAN.schedule == "pingpong" else 2))
+    full = new_barriers(PLAN.stages, 1 + 128 * COPIES)  # TMA's byte count, and each thread that copies
+    empty = new_barriers(PLAN.stages, 1 if PLAN.schedule == "pingpong" else 2)
+    scales = gl.allocate_shared_memory(gl.float32, [PLAN.stages, PLAN.block_m], _SCALE_LAYOUT) if PLAN.fp8 else None
+    ring = Ring(a_blocks, b_blocks, full, empty, scales)
     turns = new_barriers(2, 1)
 
     if extras.scatter is not None:
@@ -101,17 +131,19 @@ def _kernel(a, b, tail_a, tail_b, out, gate, up, extras, table, PLAN: gl.constex
         first_staging, second_staging = _new_blocks(out, STAGING), _new_blocks(out, STAGING)
     elif gate is not None:
         first_staging, second_staging = _new_blocks(gate, STAGING), _new_blocks(gate, STAGING)
+    elif quantised is not None:
+        first_staging, second_staging = _new_blocks(quantised, STAGING), _new_blocks(quantised, STAGING)
     else:
         first_staging, second_staging = table, table  # nothing is stored
-    results = Results(out, gate, up)
+    results = Results(out, gate, up, quantised, quantised_up)
     gl.warp_specialize(
         [
             (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
             (multiply, (results, extras, table, ring, turns, second_staging, PLAN, 1)),
             (load, (a, b, tail_a, tail_b, extras, table, ring, PLAN)),
         ],
-        [4, 4 if GATHERED else 1],
-        [224, 56] if GATHERED else [232, 40],
+        [4, 4 if COPIES else 1],
+        [224, 56] if COPIES else [232, 40],
     )
 
 

@@ -6,6 +6,8 @@ from moe_layer.kernels.hopper.ring import SIDE, a_block, wait_until_empty
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_COPY_ROWS = gl.constexpr(gl.SliceLayout(1, _COPY_LAYOUT))
+_ROW_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @jit
@@ -14,15 +16,15 @@ def load(a, b, tail_a, tail_b, extras, table, ring, PLAN: gl.constexpr):
     step = 0
     for tile in range(gl.program_id(0), tile_count(table, PLAN), gl.num_programs(0)):
         work = locate(read_entry(table, tile, PLAN), tile, PLAN)
-        step = _load_tile(a, b, extras.gather, work, ring, step, PLAN)
+        step = _load_tile(a, b, extras.gather, extras.a_scales, work, ring, step, PLAN)
         if tail_a is not None:
-            step = _load_tile(tail_a, tail_b, None, work, ring, step, TAIL)
+            step = _load_tile(tail_a, tail_b, None, None, work, ring, step, TAIL)
         if PLAN.kind == "activation_grad":
             step = _load_saved(extras.saved, work, ring, step, PLAN)
 
 
 @jit
-def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
+def _load_tile(a, b, gather, scales, work, ring, step, PLAN: gl.constexpr):
     PARTS: gl.constexpr = PLAN.block_m // SIDE
     COPIED: gl.constexpr = isinstance(a, gl.tensor)
     SPAN: gl.constexpr = PLAN.block_m if PLAN.kind == "weight_grad" else SIDE
@@ -33,6 +35,9 @@ def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
         indices = ()
         for part in gl.static_range(PARTS):
             indices += (_indices(gather, top + part * SIDE, work.end),)  # type: ignore[assignment]
+    if PLAN.fp8:
+        row_index = _indices(gather, top, work.end, PLAN.block_m, _ROW_A_THREAD)
+        scales += (gl.maximum(row_index, 0) // PLAN.top_k).to(gl.int64) * (PLAN.a_width // SIDE)
 
     for k in range(0, work.end - work.start if PLAN.kind == "weight_grad" else PLAN.a_width, SIDE):
         if COPIED and PLAN.kind == "weight_grad":
@@ -52,7 +57,9 @@ def _load_tile(a, b, gather, work, ring, step, PLAN: gl.constexpr):
                 _copy_rows(a, chosen, column, block, PLAN.top_k, PLAN.a_width, PLAN.a_width, SPAN)
             else:
                 tma_load(a, ragged_at(row, work.end, column), full, block)
-        if COPIED:
+        if PLAN.fp8:
+            copy_async(ring.scales.index(stage), scales + k // SIDE, row_index >= 0, cache_modifier=".ca")
+        if COPIED or PLAN.fp8:
             arrive_after_copies(full, increment_count=False)
         step += 1
     return step
@@ -75,8 +82,8 @@ def _load_saved(saved, work, ring, first_step, PLAN: gl.constexpr):
 
 
 @jit
-def _indices(gather, top, end):
-    rows = top + gl.arange(0, SIDE, gl.SliceLayout(1, _COPY_LAYOUT))
+def _indices(gather, top, end, COUNT: gl.constexpr = SIDE, LAYOUT: gl.constexpr = _COPY_ROWS):
+    rows = top + gl.arange(0, COUNT, LAYOUT)
     return gl.where(rows < end, rows, -1) if gather is None else gl.load(gather + rows, rows < end, -1)
 
 
@@ -99,7 +106,7 @@ def _load_b(b, work, k, full, buffer, PLAN: gl.constexpr):
     if PLAN.kind == "weight_grad":
         tma_load(b, ragged_at(work.start + k, work.end, work.n * N), full, buffer)
     elif PLAN.paired_columns and PLAN.b_transposed:
-        halves = reinterpret(buffer, b, [2, 1, SIDE, N // 2])
+        halves = reinterpret(buffer, b.dtype, [2, 1, SIDE, N // 2], b.layout)
         for half in gl.static_range(2):
             tma_load(b, [work.expert, k, half * PLAN.width + work.n * (N // 2)], full, halves.index(half))
     elif PLAN.paired_columns:

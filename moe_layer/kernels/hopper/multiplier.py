@@ -6,6 +6,7 @@ one multiplies while the other stores. Either way, 64 rows that lie past an expe
 
 from moe_layer.kernels.epilogue import Patch, finish, to_strips
 from moe_layer.kernels.hopper.gluon import (
+    barrier,
     fence_async_shared,
     gl,
     jit,
@@ -15,7 +16,7 @@ from moe_layer.kernels.hopper.gluon import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, wait_until_full
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, wait_until_full
 from moe_layer.kernels.hopper.strips import Saved, Staging, locate_saved, store, take_saved
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
@@ -73,9 +74,12 @@ def _do_parts(
     PLAN: gl.constexpr,
     ME: gl.constexpr,
 ):
-    products = _main_loop(ring, turns, step, steps, extras.gather is not None, FIRST, PARTS, PLAN, ME)
+    if PLAN.fp8:
+        left, right = _scaled_loop(ring, step, work, extras, FIRST, PLAN)
+    else:
+        products = _main_loop(ring, turns, step, steps, extras.gather is not None, FIRST, PARTS, PLAN, ME)
     for part in gl.static_range(PARTS):
-        strips = to_strips(products[part], PLAN)
+        strips = to_strips(left, PLAN) + to_strips(right, PLAN) if PLAN.fp8 else to_strips(products[part], PLAN)
         rows = top + part * SIDE + gl.arange(0, SIDE, gl.SliceLayout(1, strips[0].type.layout))
         columns = gl.arange(0, PLAN.strip, gl.SliceLayout(0, strips[0].type.layout))
         patch = Patch(work.expert, top + part * SIDE, end, work.n, rows, columns)
@@ -125,6 +129,42 @@ def _main_loop(
         products = (warpgroup_mma_wait(0, deps=(upper,)),)
     _release_before(ring, first_step + steps, steps > 0, PLAN)
     return products
+
+
+@jit
+def _scaled_loop(ring, first_step, work, extras, PART: gl.constexpr, PLAN: gl.constexpr):
+    """FP8, as the tile's left and right halves. Tensor cores sum FP8 in fewer bits than fp32's, so they sum one block
+    at a time, which is then scaled and added here. Meanwhile the other multiplier has the tensor cores."""
+    BLOCK: gl.constexpr = 2 * SIDE
+    STEPS: gl.constexpr = PLAN.a_width // SIDE
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 32])
+    if PLAN.paired_columns:
+        left_block, right_block = work.n, work.n + PLAN.width // BLOCK
+    else:
+        left_block, right_block = 2 * work.n, gl.minimum(2 * work.n + 1, PLAN.columns // BLOCK - 1)
+    scales = extras.b_scales + work.expert * (PLAN.columns // BLOCK * STEPS)
+    left = gl.zeros((SIDE, BLOCK), gl.float32, LAYOUT)
+    right, partial = left, left
+    for k in range(STEPS):
+        stage = wait_until_full(ring, first_step + k, PLAN)
+        if extras.gather is not None:
+            fence_async_shared()
+        left_scale, right_scale = gl.load(scales + left_block * STEPS + k), gl.load(scales + right_block * STEPS + k)
+        row_scales = ring.scales.index(stage).slice(PART * SIDE, SIDE).load(gl.SliceLayout(1, LAYOUT))
+        a, b = as_fp8(a_block(ring, stage, PART, PLAN), [SIDE, BLOCK]), as_fp8(ring.b.index(stage), [2, BLOCK, BLOCK])
+        partial = _block_product(a, b.index(0), partial)
+        left += partial * (row_scales * left_scale)[:, None]
+        partial = _block_product(a, b.index(1), partial)
+        barrier()
+        mbarrier.arrive(ring.empty.index(stage))
+        right += partial * (row_scales * right_scale)[:, None]
+    return left, right
+
+
+@jit
+def _block_product(a, b, registers):
+    product = warpgroup_mma(a, b.permute((1, 0)), registers, use_acc=False, is_async=True)
+    return warpgroup_mma_wait(0, deps=(product,))
 
 
 @jit

@@ -6,9 +6,10 @@ the parity of that is the barriers' phase.
 
 from typing import Any, NamedTuple
 
-from moe_layer.kernels.hopper.gluon import gl, jit, mbarrier
+from moe_layer.kernels.hopper.gluon import gl, jit, mbarrier, reinterpret
 
 SIDE = gl.constexpr(64)  # a warp group's rows per instruction, a step's depth, and a strip's columns
+_FP8_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8, rank=2))
 
 
 class Ring(NamedTuple):
@@ -16,6 +17,7 @@ class Ring(NamedTuple):
     b: Any
     full: Any
     empty: Any
+    scales: Any  # in FP8, one for each stage and each row of the tile
 
 
 @jit
@@ -50,3 +52,9 @@ def a_block(ring, stage, part, PLAN: gl.constexpr):
 def as_matrix(buffer, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """TMA wants a buffer with as many axes as its descriptor."""
     return buffer if len(buffer.shape) == 2 else buffer.reshape([ROWS, COLUMNS])
+
+
+@jit
+def as_fp8(buffer, SHAPE: gl.constexpr):
+    """A row of SIDE 16-bit pairs is a row of 2 · SIDE values: both fill the 128 bytes that are swizzled together."""
+    return reinterpret(buffer, gl.float8e4nv, SHAPE, _FP8_LAYOUT)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from moe_layer.kernels.epilogue import result_at
 from moe_layer.kernels.hopper.gluon import barrier, fence_async_shared, gl, jit, mbarrier, tma_store, tma_store_wait
-from moe_layer.kernels.hopper.ring import SIDE, a_block, as_matrix, wait_until_full
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, wait_until_full
 
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -22,8 +22,11 @@ def store(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.con
         _scatter(result, value, patch, column, sink.blocks, PLAN)
     else:
         COUNT: gl.constexpr = sink.blocks.shape[0]
-        value, block = value.to(result.dtype), sink.blocks.index(sink.stores % COUNT)
-        matrix = as_matrix(block, SIDE, SIDE)
+        block = sink.blocks.index(sink.stores % COUNT)
+        if value.dtype == gl.float8e4nv:
+            matrix = as_fp8(block, [SIDE, 2 * SIDE])
+        else:
+            value, matrix = value.to(result.dtype), as_matrix(block, SIDE, SIDE)
         tma_store_wait(COUNT - 1)
         (matrix.permute((1, 0)) if PLAN.out_transposed else matrix).store(value)
         fence_async_shared()

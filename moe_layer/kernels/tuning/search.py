@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_layer.fp8.format import fp8_copies, quantise_matrices
 from moe_layer.kernels import block, products
 from moe_layer.kernels.block import Block
 from moe_layer.kernels.gemm import Gemm, Tile
@@ -34,6 +35,7 @@ class Problem(NamedTuple):
     transposed: bool = False
     bias: bool = False
     rank: int = 0  # of an adapter, which then trains alone
+    fp8: bool = False
 
 
 class Trial(NamedTuple):
@@ -65,6 +67,8 @@ def products_of(problem: Problem, device: torch.device, run: block.Run) -> dict[
     if r := problem.rank:
         adapter = Adapter(random(E, r, H), random(E, width, r), random(E, r, I), random(E, H, r))
         experts = experts._replace(**adapter._asdict())
+    if problem.fp8:
+        experts = experts._replace(**fp8_copies(experts, quantise_matrices))
     call = Block(random(T, H), experts, weights, sort_pairs(ids, E, T * K), problem.activation, problem.pre_mul)
     wanted = {"x", "weights"} | (set(Adapter._fields) if problem.rank else {"up", "down"})
     _, hidden = block.forward(call, True, record)

@@ -1,0 +1,1 @@
+"""FP8 experts: the number format, and the lifetime of quantised weights. `docs/fp8.md` has the arithmetic."""
