@@ -166,8 +166,8 @@ def _activation_grad(
         if results.gate is not None:
             sink = _store_hidden_grad(gate, up, patch, column, results, sink, PLAN, STORE)
         if results.quantised is not None:
-            NARROW: tl.constexpr = results.quantised.dtype  # to be held in half the registers
-            held += ((gate.to(NARROW), up.to(NARROW)),)  # type: ignore[assignment]
+            gate, up = gate.to(results.quantised.dtype), up.to(results.quantised.dtype)  # half the registers to hold
+            held += ((gate, up),)  # type: ignore[assignment]
             for half in tl.static_range(i % 2 * (1 + PLAN.gated)):
                 sink = _quantise(
                     held[i - 1][half], held[i][half], patch, column, results, extras, sink, half, PLAN, STORE
