@@ -2,7 +2,7 @@
 
 A family brings three functions: STORE(sink, result, value, patch, column, PLAN, HIDDEN), which returns the next
 `sink`; and, for a strip of what forward saved, REQUEST(saved, patch, column, HALF, PLAN) and
-COLLECT(request, like, PLAN), which gives fp32 laid out as `like` is. `sink` and `saved` are the family's own.
+COLLECT(saved, request, like, PLAN), which gives fp32 laid out as `like` is. `sink` and `saved` are the family's own.
 """
 
 from typing import Any, NamedTuple
@@ -145,8 +145,8 @@ def _activation_grad(
     scale_grad, held = 0.0, ()
     for i in tl.static_range(len(strips)):
         column, grad = left + i * PLAN.strip, strips[i]
-        gate = COLLECT(requests[0], grad, PLAN)
-        up = COLLECT(requests[1], grad, PLAN) if PLAN.gated else gate
+        gate = COLLECT(saved, requests[0], grad, PLAN)
+        up = COLLECT(saved, requests[1], grad, PLAN) if PLAN.gated else gate
         if i + 1 < len(strips):  # in flight while this strip is worked on
             requests = _request_halves(saved, patch, column + PLAN.strip, PLAN, REQUEST)
 

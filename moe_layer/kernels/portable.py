@@ -203,5 +203,5 @@ def _load_saved(saved, patch, column, HALF: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _widen(loaded, like, PLAN: tl.constexpr):
+def _widen(saved, loaded, like, PLAN: tl.constexpr):
     return loaded.to(tl.float32)

@@ -17,7 +17,7 @@ from moe_layer.kernels.hopper.gluon import (
     warpgroup_mma_wait,
 )
 from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, wait_until_full
-from moe_layer.kernels.hopper.strips import Saved, Staging, locate_saved, store, take_saved
+from moe_layer.kernels.hopper.strips import Saved, Staging, step_of_saved, store, take_saved
 from moe_layer.kernels.schedule import locate, read_entry, tile_count
 
 
@@ -84,7 +84,7 @@ def _do_parts(
         columns = gl.arange(0, PLAN.strip, gl.SliceLayout(0, strips[0].type.layout))
         patch = Patch(work.expert, top + part * SIDE, end, work.n, rows, columns)
         saved = Saved(ring, step + steps, FIRST + part)
-        sink = finish(strips, patch, results, extras, sink, saved, PLAN, store, locate_saved, take_saved)
+        sink = finish(strips, patch, results, extras, sink, saved, PLAN, store, step_of_saved, take_saved)
     return sink.stores
 
 

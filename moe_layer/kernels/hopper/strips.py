@@ -54,14 +54,14 @@ class Saved(NamedTuple):
 
 
 @jit
-def locate_saved(saved, patch, column, HALF: gl.constexpr, PLAN: gl.constexpr):
+def step_of_saved(saved, patch, column, HALF: gl.constexpr, PLAN: gl.constexpr):
     strip = (column - patch.n * PLAN.block_n) // SIDE
-    return Saved(saved.ring, saved.step + strip * (1 + PLAN.gated) + HALF, saved.part)
+    return saved.step + strip * (1 + PLAN.gated) + HALF
 
 
 @jit
-def take_saved(saved, like, PLAN: gl.constexpr):
-    stage = wait_until_full(saved.ring, saved.step, PLAN)
+def take_saved(saved, step, like, PLAN: gl.constexpr):
+    stage = wait_until_full(saved.ring, step, PLAN)
     values = a_block(saved.ring, stage, saved.part, PLAN).load(like.type.layout)
     barrier()  # one thread speaks for all four warps
     mbarrier.arrive(saved.ring.empty.index(stage))
