@@ -106,7 +106,8 @@ def _load_b(b, work, k, full, buffer, PLAN: gl.constexpr):
     if PLAN.kind == "weight_grad":
         tma_load(b, ragged_at(work.start + k, work.end, work.n * N), full, buffer)
     elif PLAN.paired_columns and PLAN.b_transposed:
-        halves = reinterpret(buffer, b.dtype, [2, 1, SIDE, N // 2], b.layout)
+        LAYOUT: gl.constexpr = b.layout
+        halves = reinterpret(buffer, b.dtype, [2, 1, SIDE, N // 2], LAYOUT)
         for half in gl.static_range(2):
             tma_load(b, [work.expert, k, half * PLAN.width + work.n * (N // 2)], full, halves.index(half))
     elif PLAN.paired_columns:
