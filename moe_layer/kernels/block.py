@@ -7,7 +7,7 @@
 
 With pre_mul, a = act(s·h) and nothing after it is weighted. Backward keeps h and the indices, and no [T·K, H]
 tensor; that idea is from the SonicMoE paper (arXiv 2512.14080). An adapter adds narrow products, and a tail to the
-four that run over rows. In FP8 those four take quantised operands, and up and dh quantise their results for the next.
+four that run over rows. In FP8 those four take quantised operands, and up quantises its result for down.
 """
 
 from collections.abc import Callable, Set
@@ -69,13 +69,12 @@ def backward(
 
     dh = torch.empty_like(hidden) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
     a = x.new_empty(R, I) if wanted & {"down", "down_a", "down_b"} else None
-    quantised = empty_rows(x, *hidden.shape) if experts.in_fp8 and "x" in wanted else None
     if wanted - {"down_bias"}:
         parts = weights.new_zeros(*weights.shape, scale_parts(I)) if "weights" in wanted else None
         extras = Extras(pair_of_row, None, experts.up_bias, pair_of_row, weights, hidden, parts)
         back = Gemm("dh", "activation_grad", groups, dy, experts.down.mT, a, extras, K, dh, activation, pre_mul)
         back = _adapted(back, _transpose(experts.down_b), _transpose(experts.down_a), run)
-        run(_in_fp8(back, quantise_rows(dy), experts, quantised) if experts.in_fp8 else back)
+        run(_in_fp8(back, quantise_rows(dy), experts) if experts.in_fp8 else back)
         if parts is not None:
             grads["weights"] = parts.sum(-1)
             if experts.down_bias is not None and expert_ids is not None and not pre_mul:
@@ -95,10 +94,12 @@ def backward(
             dh *= weights.flatten()[pair_of_row, None]
         back = Gemm("dx", "linear", groups, dh, experts.up.mT, None)
         back = _adapted(back, _transpose(experts.up_b), _transpose(experts.up_a), run)
-        if "x" in wanted:
-            grads["x"] = _to_tokens(back if quantised is None else _in_fp8(back, quantised, experts), block, None, run)
+        if "x" in wanted and experts.in_fp8:  # a pass of its own: dh's epilogue has no registers to spare for it
+            grads["x"] = _to_tokens(_in_fp8(back, quantise_rows(dh), experts), block, None, run)
+        elif "x" in wanted:
+            grads["x"] = _to_tokens(back, block, None, run)
         if experts.in_fp8 and "up" in wanted:
-            x, quantised = round_rows(x), None  # what forward multiplied, and all that arrives from another rank
+            x = round_rows(x)  # what forward multiplied, and all that arrives from another rank
         grads |= _weight_grads(
             Gemm("up", "linear", groups, x, experts.up, None, gathered, K), back, experts, wanted, run
         )

@@ -32,8 +32,7 @@ class Results(NamedTuple):
     out: Any
     gate: Any
     up: Any
-    quantised: Any  # the activation or the gate's gradient, as 16-bit pairs of FP8 values
-    quantised_up: Any
+    quantised: Any  # the activation, as 16-bit pairs of FP8 values
 
 
 @triton.jit
@@ -122,7 +121,9 @@ def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: t
         if results.quantised is not None:
             held += (value,)  # type: ignore[assignment]
             if i % 2 == 1:
-                sink = _quantise(held[i - 1], held[i], patch, column, results, extras, sink, 0, PLAN, STORE)
+                sink = _store_quantised(
+                    held[i - 1], value, patch, column - PLAN.strip, results, extras, sink, PLAN, STORE
+                )
     return sink
 
 
@@ -142,7 +143,7 @@ def _activation_grad(
     left = patch.n * PLAN.block_n
     requests = _request_halves(saved, patch, left, PLAN, REQUEST)
     scale = _row_scale(patch, extras)
-    scale_grad, held = 0.0, ()
+    scale_grad = 0.0
     for i in tl.static_range(len(strips)):
         column, grad = left + i * PLAN.strip, strips[i]
         gate = COLLECT(saved, requests[0], grad, PLAN)
@@ -162,16 +163,8 @@ def _activation_grad(
 
         if results.out is not None:
             sink = STORE(sink, results.out, value, patch, column, PLAN, False)
-        gate, up = grad * by_gate, grad * by_up
         if results.gate is not None:
-            sink = _store_hidden_grad(gate, up, patch, column, results, sink, PLAN, STORE)
-        if results.quantised is not None:
-            gate, up = gate.to(results.quantised.dtype), up.to(results.quantised.dtype)  # half the registers to hold
-            held += ((gate, up),)  # type: ignore[assignment]
-            for half in tl.static_range(i % 2 * (1 + PLAN.gated)):
-                sink = _quantise(
-                    held[i - 1][half], held[i][half], patch, column, results, extras, sink, half, PLAN, STORE
-                )
+            sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
 
     if extras.scale_grad is not None:
         live = patch.rows < patch.end
@@ -200,19 +193,15 @@ def _store_hidden_grad(gate, up, patch, column, results, sink, PLAN: tl.constexp
 
 
 @triton.jit
-def _quantise(
-    left, right, patch, column, results, extras, sink, HALF: tl.constexpr, PLAN: tl.constexpr, STORE: tl.constexpr
-):
-    """Stores two strips as one block of FP8. `column` is the second strip's."""
-    scale, inverse = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1).to(tl.float32))
-    BLOCKS: tl.constexpr = (PLAN.width if PLAN.kind == "activate" else PLAN.hidden_width) // BLOCK
-    scales = extras.quantised_scales + patch.rows.to(tl.int64) * BLOCKS + (HALF * PLAN.width + column) // BLOCK
-    tl.store(scales, scale, patch.rows < tl.where(column < PLAN.width, patch.end, 0))
-
+def _store_quantised(left, right, patch, column, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
+    """Two strips from `column` on, as one block of FP8."""
+    scale, inverse = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1))
     pair = tl.join((left * inverse[:, None]).to(tl.float8e4nv), (right * inverse[:, None]).to(tl.float8e4nv))
     block = tl.reshape(tl.permute(pair, (0, 2, 1)), (left.shape[0], BLOCK))
-    result = results.quantised_up if HALF else results.quantised
-    return STORE(sink, result, block, patch, (column - PLAN.strip) // 2, PLAN, False)
+    sink = STORE(sink, results.quantised, block, patch, column // 2, PLAN, False)
+    scales = extras.quantised_scales + patch.rows.to(tl.int64) * (PLAN.width // BLOCK) + column // BLOCK
+    tl.store(scales, scale, patch.rows < tl.where(column < PLAN.width, patch.end, 0))
+    return sink
 
 
 @triton.jit

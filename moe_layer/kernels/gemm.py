@@ -41,7 +41,7 @@ class Gemm(NamedTuple):
     activation_grad  p is the activation's gradient: hidden = the gradient of `saved`, and out = the activation
     weight_grad      out[e] = aᵀ · b, both being rows
 
-    `quantised` is the activation, or the gradient of `saved`, in FP8. A result that is None is not stored.
+    `quantised` is `activate`'s result in FP8. A result that is None is not stored.
     """
 
     name: str  # as profilers show it
@@ -215,9 +215,9 @@ def table_for(gemm: Gemm, tile: Tile) -> Tensor:
     return gemm.groups.by_size() if gemm.kind == "weight_grad" else gemm.groups.row_tiles(tile.block_m)
 
 
-def halves(gemm: Gemm, hidden: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """A result as gate and up matrices. Only a gradient keeps an interleaved layout, to match the weights."""
-    activation = gemm.activation
+def hidden_halves(gemm: Gemm) -> tuple[Tensor | None, Tensor | None]:
+    """`hidden` as gate and up matrices; only its gradient keeps an interleaved layout, to match the weights."""
+    hidden, activation = gemm.hidden, gemm.activation
     if hidden is None or not activation.gated or (activation.interleaved and gemm.kind == "activation_grad"):
         return hidden, None
     gate, up = hidden.chunk(2, 1)
@@ -242,8 +242,8 @@ def kernel_work(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str
         if plan.kind == "activation_grad":
             row_elements += plan.hidden_width + plan.width * plan.interleaved
     depth = plan.a_width + (plan.tail.a_width if plan.tail else 0)
-    if plan.fp8 and plan.kind != "linear":
-        row_elements += plan.width // 2 * sum(arguments[name] is not None for name in ("quantised", "quantised_up"))
+    if arguments.get("quantised") is not None:
+        row_elements += plan.width // 2
     elements = rows * (depth + row_elements) + len(entries) * depth * plan.columns
     bits, flops = (8, 4) if plan.fp8 else (8 * size, 2)
     return {"name": metadata.name, f"flops{bits}": flops * rows * depth * plan.columns, "bytes": size * elements}

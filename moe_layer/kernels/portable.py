@@ -12,7 +12,7 @@ from torch import Tensor
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.descriptors import ragged_at
 from moe_layer.kernels.epilogue import Patch, Results, finish, result_at, to_strips
-from moe_layer.kernels.gemm import Gemm, Plan, Shape, Tile, halves, kernel_name, kernel_work, plan_for, table_for
+from moe_layer.kernels.gemm import Gemm, Plan, Shape, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.schedule import keep_on_chiplet, locate, read_entry, tile_count
 
@@ -27,7 +27,7 @@ def run(gemm: Gemm, tile: Tile, card: Card) -> None:
     programs = (table.shape[0] - 1) * plan.tiles_per_slot
     if tile.schedule != "grid":
         programs = min(programs, card.processors * max(card.shared_memory // shared_memory(tile, gemm.shape), 1))
-    operands: tuple[Any, ...] = (gemm.a, gemm.b, gemm.out, *halves(gemm, gemm.hidden))
+    operands: tuple[Any, ...] = (gemm.a, gemm.b, gemm.out, *hidden_halves(gemm))
     if tile.tma:
         operands = _described(gemm, plan, *operands)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
@@ -66,7 +66,7 @@ def _described(gemm: Gemm, plan: Plan, a: Tensor, b: Tensor, *results: Tensor | 
 
 @triton.jit(repr=kernel_name, launch_metadata=kernel_work)
 def _kernel(a, b, out, gate, up, tail, extras, table, PLAN: tl.constexpr):
-    results = Results(out, gate, up, None, None)
+    results = Results(out, gate, up, None)
     tiles, program = tile_count(table, PLAN), tl.program_id(0)
     if PLAN.schedule == "grid":
         if program < tiles:  # the grid is a bound, worked out from shapes alone

@@ -19,6 +19,7 @@ from triton.tools import tensor_descriptor
 
 _random = random.Random(0)
 _in_flight = []  # loads, which finish in any order
+live_barriers = set()
 _mine = threading.local()
 _scheduler = threading.Semaphore(0)
 
@@ -65,6 +66,7 @@ class _Barrier:
     def init(self, count):
         self.count = self.pending = _int(count)
         self.bytes = self.phase = 0
+        live_barriers.add(self)
 
     def update(self, arrivals, nbytes=0):
         self.pending, self.bytes = self.pending - arrivals, self.bytes + nbytes
@@ -218,6 +220,7 @@ barrier = fence_async_shared = _nothing
 mbarrier = SimpleNamespace(
     MBarrierLayout=_nothing,
     init=_Barrier.init,
+    invalidate=live_barriers.remove,
     arrive=_arrive,
     expect=lambda barrier, nbytes: barrier.update(1, _int(nbytes)),
     wait=lambda barrier, parity: _wait_until(lambda: barrier.phase != _int(parity)),

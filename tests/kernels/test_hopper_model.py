@@ -56,6 +56,13 @@ def _modelled_hopper():
     forget_hopper_modules()
 
 
+@pytest.fixture(autouse=True)
+def _every_barrier_is_retired():
+    gluon_model.live_barriers.clear()
+    yield
+    assert not gluon_model.live_barriers
+
+
 @pytest.mark.parametrize("tile", TILES)
 def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
     use_where_legal(TILES[tile], monkeypatch)

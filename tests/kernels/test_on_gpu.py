@@ -1,5 +1,7 @@
 """What only a GPU can show: real sizes, huge indices, host waits, graphs, and the number of compilations."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -114,6 +116,25 @@ def test_never_waits_for_the_device_and_replays_in_a_graph(target, K):
         inputs["expert_ids"].random_(-1, 4)
         graph.replay()
         assert_close(got, step(target, inputs, dy), 0)
+
+
+@pytest.fixture
+def rival():
+    """Another process on the card, so that our kernels are pre-empted."""
+    program = "import torch; x = torch.zeros(2048, 2048).cuda(); print(flush=True)\nwhile True: (x @ x)[0, 0].item()"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield
+        process.kill()
+
+
+@on_gpu
+def test_results_survive_preemption(target, rival):
+    inputs = make_inputs(target, 16384, 2048, 768, 16, 8)
+    dy = torch.randn_like(inputs["x"])
+    first = step(target, inputs, dy)
+    for _ in range(40):
+        assert_close(step(target, inputs, dy), first, 0)
 
 
 @on_gpu

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from tests.cases import HOPPER, needs_hopper
 from tests.ranks import free_port
 from tests.train.launchers import PYTHON, TRAIN, Process, metric, torchrun
 
@@ -28,7 +29,7 @@ RUNS = {
     "torch": (1, *SHORT, "moe.backend=torch"),
     "portable": (1, *SHORT, f"moe.backend={'triton' if ON_GPU else 'torch'}", "train.activation_checkpointing=true"),
     "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
-}
+} | ({"fp8": (1, "moe=load_loss", "moe.fp8=true")} if HOPPER else {})
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,18 @@ def test_the_held_out_loss_falls(runs, name):
     print(f"{name}: held-out loss", *(f"{loss:.3f}" for loss in losses))
     assert len(losses) == 4
     assert losses == sorted(losses, reverse=True)
+    assert not any(metric(runs(name), "skipped"))
+
+
+@needs_hopper
+def test_fp8_learns_as_well_as_bf16(runs):
+    got, want = ([loss for loss in metric(runs(name), "eval_loss") if loss] for name in ("fp8", "load_loss"))
+    print(
+        "fp8: held-out loss",
+        *(f"{ours:.3f} ({ours / theirs - 1:+.2%})" for ours, theirs in zip(got, want, strict=True)),
+    )
+    assert got[2:] == pytest.approx(want[2:], rel=0.01)
+    assert not any(metric(runs("fp8"), "skipped"))
 
 
 @pytest.mark.parametrize("name", ["load_loss", "loss_free"])

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.epilogue import Results
-from moe_layer.kernels.gemm import Gemm, Plan, Tile, halves, kernel_name, kernel_work, plan_for, table_for
+from moe_layer.kernels.gemm import Gemm, Plan, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.hopper.gluon import Descriptor, gl, jit
 from moe_layer.kernels.hopper.loader import load
 from moe_layer.kernels.hopper.multiplier import multiply
-from moe_layer.kernels.hopper.ring import SIDE, Ring, new_barriers
+from moe_layer.kernels.hopper.ring import SIDE, Ring, new_barriers, retire
 from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.rows import gather_rows
 
@@ -71,10 +71,9 @@ def _described(gemm: Gemm, plan: Plan) -> tuple[Any, ...]:
 
     if plan.kind == "weight_grad":
         b, out = _describe(gemm.b, descriptors.ragged, [64, N]), _describe(gemm.out, descriptors.per_expert, square)
-        return rows(gemm.a), b, None, None, out, None, None, None, None
+        return rows(gemm.a), b, None, None, out, None, None, None
     tail = (None, None) if gemm.tail is None else (rows(gemm.tail.a), weights(gemm.tail.b))
-    quantised = halves(gemm, gemm.quantised) if plan.kind == "activation_grad" else (gemm.quantised, None)
-    results: tuple[Any, ...] = (gemm.out, *halves(gemm, gemm.hidden), *quantised)
+    results: tuple[Any, ...] = (gemm.out, *hidden_halves(gemm), gemm.quantised)
     if gemm.extras.scatter is None:
         results = tuple(_describe(result, descriptors.ragged, square) for result in results)
     return rows(gemm.a), weights(gemm.b), *tail, *results
@@ -102,7 +101,6 @@ def _kernel(
     gate,
     up,
     quantised,
-    quantised_up,
     extras,
     table,
     PLAN: gl.constexpr,
@@ -135,7 +133,7 @@ def _kernel(
         first_staging, second_staging = _new_blocks(quantised, STAGING), _new_blocks(quantised, STAGING)
     else:
         first_staging, second_staging = table, table  # nothing is stored
-    results = Results(out, gate, up, quantised, quantised_up)
+    results = Results(out, gate, up, quantised)
     gl.warp_specialize(
         [
             (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
@@ -145,6 +143,9 @@ def _kernel(
         [4, 4 if COPIES else 1],
         [224, 56] if COPIES else [232, 40],
     )
+    retire(full)
+    retire(empty)
+    retire(turns)
 
 
 @jit

@@ -29,6 +29,15 @@ def new_barriers(number: gl.constexpr, arrivals: gl.constexpr):
 
 
 @jit
+def retire(barriers):
+    """Until this, the compiler must not reuse their memory. It would if they went unused, and the hardware, which
+    caches a barrier, would then write it over the new data whenever the kernel is pre-empted."""
+    NUMBER: gl.constexpr = barriers.shape[0]
+    for i in gl.static_range(NUMBER):
+        mbarrier.invalidate(barriers.index(i))
+
+
+@jit
 def wait_until_full(ring, step, PLAN: gl.constexpr):
     """Returns the step's stage, as its twin does."""
     stage = step % PLAN.stages
