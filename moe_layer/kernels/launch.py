@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from moe_layer.kernels import relaunch
+
 
 class Card(NamedTuple):
     name: str
@@ -53,9 +55,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         dry.launches.append(Launch(kernel, grid, arguments, options))
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current card, wherever the tensors are
-            kernel[grid](*arguments, **options)
+            relaunch.call(kernel, grid, device.index, arguments, options)
     else:
-        kernel[grid](*arguments, **options)
+        relaunch.call(kernel, grid, device.index, arguments, options)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """Hands each product to a family of kernels, with its tile."""
 
 import functools
+import importlib
+import sys
 import warnings
+from types import ModuleType
 
 from moe_layer.kernels import portable
 from moe_layer.kernels.gemm import Gemm, Tile
@@ -20,21 +23,20 @@ def run(gemm: Gemm, backend: str) -> None:
 
 def family_for(gemm: Gemm, backend: str) -> str:
     if backend == "hopper":
-        from moe_layer.kernels.hopper import kernel
-
-        if kernel.can_run(gemm):
+        if _hopper().can_run(gemm):
             return "hopper"
         report_fallback()
     return "triton"
 
 
 def run_with_tile(gemm: Gemm, backend: str, tile: Tile, card: Card) -> None:
-    if backend == "hopper":
-        from moe_layer.kernels.hopper import kernel
+    (_hopper() if backend == "hopper" else portable).run(gemm, tile, card)
 
-        kernel.run(gemm, tile, card)
-    else:
-        portable.run(gemm, tile, card)
+
+def _hopper() -> ModuleType:
+    """Imported late, because another Triton's Gluon may not take it."""
+    name = "moe_layer.kernels.hopper.kernel"
+    return sys.modules.get(name) or importlib.import_module(name)
 
 
 @functools.cache

@@ -33,9 +33,9 @@ EVERY_CASE = [
 ]
 
 
-def compiled_kernels(case):
+def compiled_kernels(case, module="compile_cases"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_cases", *case.split()]
+    command = [sys.executable, "-m", f"tests.kernels.{module}", *case.split()]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return set(done.stdout.split())
@@ -52,3 +52,7 @@ def test_the_block(case):
 @pytest.mark.parametrize("card", ["sm_80", "gfx942"])
 def test_the_router_and_the_row_kernels(card):
     assert compiled_kernels(f"{card} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
+
+
+def test_a_relaunch_calls_the_kernel_that_triton_would():
+    assert compiled_kernels("", "relaunch_cases") >= {"moe_gather_rows", "moe_sort_place", "moe_up"}

@@ -13,7 +13,8 @@ from tests.train.launchers import PYTHON, TRAIN, Process, metric, torchrun
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 ON_GPU = torch.cuda.is_available()
-STEPS, FEW = (400, 30) if ON_GPU else (200, 10)
+# Step by step, runs can be compared only at first: bf16's rounding grows tenfold in every six steps or so.
+STEPS, FEW = (400, 15) if ON_GPU else (200, 10)
 COMMON = (
     f"model={'small' if ON_GPU else 'tiny'}",
     f"train.steps={STEPS}",
