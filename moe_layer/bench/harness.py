@@ -23,7 +23,7 @@ from moe_layer.bench.worker import Failure, OutOfTime, Worker
 # Far above honest rounding, far below a wrong index. fp32 leaves room for TF32.
 TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.01, torch.float32: 0.003}
 _FLOPS = {"forward": 1, "backward": 2, "both": 3}
-_HOST_BOUND = 0.85  # kernels that fill less of the step than this are waiting for the host
+_HOST_BOUND = 0.8  # kernels that fill less of the step are waiting for the host; the power limit explains the rest
 _SESSIONS_AHEAD = 4
 
 
