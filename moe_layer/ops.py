@@ -53,6 +53,7 @@ def fused_experts(
         fp8: True runs all products but the weights' gradients in FP8, and quantises the weights in each call.
     """
     require_one_of("activation", activation, ACTIVATIONS)
+    require(isinstance(fp8, bool | WeightCache), "fp8", "True or False", fp8)
     require(0 < activation_limit < math.inf, "activation_limit", "positive and finite", activation_limit)
     act = Activation(activation, float(activation_limit), interleaved)
     require(act.gated or not interleaved, "interleaved", "False for relu2, which has no gate", interleaved)

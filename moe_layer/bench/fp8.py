@@ -58,7 +58,7 @@ def _measure(workload: BlockWorkload, device: torch.device, args: argparse.Names
     steps = {name: _optimizer_step(inputs, layer, routing, args.micro_batches) for name, layer in layers.items()}
     times = timing.interleaved(steps, device, rounds=args.rounds, steps=args.steps)
 
-    print(f"\n{workload.name}: {workload.shape}; a micro-batch of {args.micro_batches}, and errors against fp32")
+    print(f"\n{workload.name}: {workload.shape}; one of {args.micro_batches} micro-batches, and errors against fp32")
     print(f"{'':6}{'ms':>8}{'spread':>8}{'speed-up':>10}{'peak MiB':>10}", *(f"{key:>15}" for key in _RESULTS))
     rows = []
     for name, time in times.items():

@@ -14,15 +14,20 @@ class WeightCache:
         self._at_rest = self._matrices()  # FSDP2 shows a forward other parameters than those that are written to
         self.clear()
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # a copied model is in no block, so nothing would ever clear its cache
+
     def clear(self) -> None:
         self._copies: Copies = {}
         self._sources: list[Tensor] = []  # kept, so that no other tensor can take their ids
-        self._stamp: list[tuple[int, int]] = []
+        self._stamp: list[tuple[object, ...]] = []
 
     @torch.compiler.disable
     def get(self, quantise: Callable[[], Copies]) -> Copies:
         sources = self._at_rest + self._matrices()
-        stamp = [(id(source), source._version) for source in sources]
+        if any(source.is_inference() for source in sources):  # torch does not count writes to these
+            return quantise()
+        stamp: list[tuple[object, ...]] = [(id(each), each._version, each.dtype, each.device) for each in sources]
         if stamp != self._stamp:
             self.clear()  # first, to have the memory
             with torch.inference_mode(False):  # or a later training forward could not save them

@@ -164,7 +164,7 @@ def _to_tokens(gemm: Gemm, block: Block, weights: Tensor | None, run: Run) -> Te
     _, pair_of_row, row_of_pair = block.permutation
     R, (T, K) = pair_of_row.shape[0], row_of_pair.shape
     if K == 1 and R == T:  # nothing to sum, and no pair without room: write straight to the token's row
-        out = torch.zeros_like(block.x)
+        out = block.x.new_zeros(block.x.shape)
         extras = gemm.extras._replace(scatter=pair_of_row, pair_of_row=pair_of_row, scale=weights)
         run(gemm._replace(out=out, extras=extras))
         return out

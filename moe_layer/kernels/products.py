@@ -25,6 +25,8 @@ def family_for(gemm: Gemm, backend: str) -> str:
     if backend == "hopper":
         if _hopper().can_run(gemm):
             return "hopper"
+        if gemm.extras.a_scales is not None:
+            raise ValueError(f"the FP8 product {gemm.name} needs operands whose rows start on 16 bytes")
         report_fallback()
     return "triton"
 

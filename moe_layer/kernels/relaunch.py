@@ -6,6 +6,7 @@ longer than a small batch's kernels run. Here a cheaper key leads straight to th
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -13,6 +14,9 @@ _free_positions: dict[Any, list[int]] = {}  # of each kernel's integers that are
 
 
 def call(kernel: Any, grid: tuple[int, ...], card: int | None, arguments: tuple[Any, ...], options: dict) -> None:
+    if torch.version.hip:  # there Triton also specialises on the size of a tensor's storage
+        kernel[grid](*arguments, **options)
+        return
     if (free := _free_positions.get(kernel.fn)) is None:
         parameters = getattr(kernel, "params", ())  # an interpreted kernel has none
         free = _free_positions[kernel.fn] = [each.num for each in parameters if each.do_not_specialize]

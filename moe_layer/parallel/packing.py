@@ -59,7 +59,8 @@ def read_labels(labels: Tensor, top_k: int, dtype: torch.dtype) -> tuple[Tensor,
 
 def to_fp8_words(x: Tensor, backend: str) -> Tensor:
     """Each row's FP8 values, then its scales, as 16-bit words: a dtype that every kernel and every wire can move."""
-    return torch.cat([part.view(torch.bfloat16) for part in quantise_rows(x, backend)], 1)
+    parts = quantise_rows(x, backend)
+    return torch.cat([part.clone(memory_format=torch.contiguous_format).view(torch.bfloat16) for part in parts], 1)
 
 
 def from_fp8_words(words: Tensor, dtype: torch.dtype) -> Tensor:

@@ -145,3 +145,36 @@ def test_a_card_without_fp8_is_refused(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=r"fp8 cannot run on the Hopper kernels: (it needs an H100|Triton is not)"):
         backends.resolve_fp8_backend("auto", torch.device("cuda", 0), torch.bfloat16)
+
+
+def test_only_a_bool_turns_it_on():
+    with pytest.raises(ValueError, match="fp8 must be True or False"):
+        fused_experts(**make_inputs(TORCH[0].values[0]), fp8="false")
+
+
+def test_an_fp8_product_never_falls_back_to_kernels_that_ignore_its_scales():
+    pytest.importorskip("triton")
+    from moe_layer.kernels import products
+    from moe_layer.kernels.gemm import Extras, Gemm
+
+    x, scales = torch.empty(4, 130), torch.empty(4, 1)
+    with pytest.raises(ValueError, match="FP8"):
+        products.family_for(Gemm("up", "linear", None, x, x[None], None, Extras(a_scales=scales)), "hopper")
+
+
+@pytest.mark.parametrize("tail", [0, 2], ids=["normal", "heavy-tailed"])
+def test_the_errors_that_the_format_was_chosen_by(tail):
+    def rounded(values, height, width, dtype):
+        blocks = values.view(len(values) // height, height, -1, width)
+        scale = 2 ** (blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(dtype).max).log2().ceil()
+        return ((blocks / scale).to(dtype).float() * scale).view(values.shape)
+
+    def error(height, width, dtype):
+        got = rounded(x, 1, width, dtype) @ rounded(weight, height, width, torch.float8_e4m3fn).T
+        return oracle.relative_error(got, x @ weight.T)
+
+    x, weight = torch.randn(512, 2048) * (tail * torch.randn(512, 2048)).exp(), torch.randn(1536, 2048)
+    by_block = error(128, 128, torch.float8_e4m3fn)
+    assert by_block == pytest.approx(0.037, rel=0.1)  # heavy tails make it the error of a few values
+    assert error(1, 2048, torch.float8_e4m3fn) == pytest.approx(by_block, rel=0.01)
+    assert error(128, 128, torch.float8_e5m2) == pytest.approx(0.059, rel=0.1)

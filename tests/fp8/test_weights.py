@@ -1,13 +1,17 @@
 """Quantised weights are made once a step, are never stale, and give every layout one process's results."""
 
+import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from moe_layer import MoEConfig, MoELayer, cli, ops, parallelize, reuse_fp8_weights
+from moe_layer.fp8.format import round_rows
 from moe_layer.parallel import dispatch_stats
+from moe_layer.parallel.packing import from_fp8_words, to_fp8_words
 from tests import oracle
 from tests.cases import needs_hopper
 from tests.parallel.harness import Case, assemble, local_parts, needs_deepspeed, start
@@ -135,3 +139,37 @@ def test_the_benchmark_checks_what_it_times(capsys):
     assert cli.main(["bench", "fp8", "--workloads=64x128x128x4x2", "--rounds=1", "--steps=1"]) == 0
     error = float(capsys.readouterr().out.splitlines()[-1].split()[5])
     assert 0.03 < error < 0.08
+
+
+def test_a_copy_made_inside_the_block_keeps_no_cache():
+    layer, x = MoELayer(CONFIG), torch.randn(9, 128)
+    with reuse_fp8_weights(layer):
+        layer(x)
+        copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    for each in copies:
+        each(x)
+        each.experts.down_proj.data.zero_()
+        assert not each(x).any()
+
+
+def test_a_model_made_for_inference_runs_inside_the_block():
+    with torch.inference_mode():
+        layer, x = MoELayer(CONFIG), torch.randn(9, 128)
+        with reuse_fp8_weights(layer):
+            before = layer(x)
+            layer.experts.down_proj.zero_()
+            assert before.any()
+            assert not layer(x).any()
+
+
+def test_a_cast_inside_the_block_is_seen():
+    layer, x = MoELayer(CONFIG), torch.randn(9, 128)
+    with reuse_fp8_weights(layer):
+        layer(x)
+        after = layer.bfloat16()(x.bfloat16())
+    assert torch.equal(after, layer(x.bfloat16()))
+
+
+@pytest.mark.parametrize("x", [torch.randn(0, 128), torch.randn(256, 5).T], ids=["empty", "column-major"])
+def test_any_batch_survives_the_wire(x):
+    assert torch.equal(from_fp8_words(to_fp8_words(x, "torch"), x.dtype), round_rows(x))
