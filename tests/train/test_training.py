@@ -137,7 +137,8 @@ def test_the_run_folder_records_the_job(tmp_path):
     events = json.loads((job.folder / "trace-step-2.json").read_text())["traceEvents"]
     assert any("AdamW" in event.get("name", "") for event in events)
     assert "step 3/3" in first.output
-    assert second.output == ""
+    # Whichever rank gets the cache's lock tokenises, and says so.
+    assert [line for line in second.output.splitlines() if not line.startswith("Tokenising ")] == []
 
     job.settings = ("--config-path", str(job.folder))
     assert "already at step 3" in job.run(hydra=True)[0].output
