@@ -16,6 +16,7 @@ from moe_layer import __version__
 
 ROUNDS = 5
 STEPS = 15
+SETTLING_SECONDS = 0.2
 MIB = 2**20
 
 Step = Callable[[], object]
@@ -57,10 +58,20 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def settle(step: Step, device: torch.device) -> None:
+    """Steps that are not timed. A GPU's clock takes a while to follow the power that they draw: without them, a
+    contender that comes after a frugal one would gain 5% or more."""
+    end = time.perf_counter() + (SETTLING_SECONDS if device.type == "cuda" else 0)
+    while True:
+        step()
+        synchronize(device)
+        if time.perf_counter() >= end:
+            return
+
+
 def clock(step: Step, device: torch.device, *, steps: int = STEPS) -> float:
-    """One round: ms a step, host time included, after one step that is not timed."""
-    step()
-    synchronize(device)
+    """One round: ms a step, host time included."""
+    settle(step, device)
     collecting = gc.isenabled()
     gc.disable()  # as timeit does: a full collection takes longer than a small round
     try:
@@ -93,7 +104,7 @@ def clock_backward(
         marks.append((start, mark()))
 
     clock(step, device, steps=steps)
-    spans = [start.elapsed_time(end) if device.type == "cuda" else (end - start) * 1e3 for start, end in marks[1:]]
+    spans = [start.elapsed_time(end) if device.type == "cuda" else (end - start) * 1e3 for start, end in marks[-steps:]]
     return statistics.fmean(spans)
 
 

@@ -25,6 +25,12 @@ def test_rounds_alternate_and_leave_out_their_first_step(spend):
     assert gc.isenabled()
 
 
+def test_a_round_on_a_gpu_starts_when_its_clock_has_settled(spend, monkeypatch):
+    monkeypatch.setattr(timing, "synchronize", lambda device: None)
+    costs = iter([70, 70, 70, 5, 5])
+    assert timing.clock(lambda: spend(next(costs)), torch.device("cuda"), steps=2) == pytest.approx(5)
+
+
 def test_backward_is_timed_without_its_forward(spend):
     assert timing.clock_backward(lambda: spend(7), lambda _: spend(3), CPU, steps=4) == pytest.approx(3)
 
