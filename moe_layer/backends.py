@@ -10,7 +10,7 @@ import torch
 from moe_layer.checks import require_one_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
-KNOWN_GLUON = ("3.6", "3.7", "3.8", "3.9")  # Triton versions that compile the Hopper kernels
+KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")  # they compile the Hopper kernels, and launch as `relaunch` expects
 
 
 @torch.compiler.assume_constant_result
@@ -23,12 +23,18 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 @torch.compiler.assume_constant_result
 def resolve_fp8_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Returns "hopper", or "torch", which only emulates FP8: on a GPU that must be asked for by name."""
+    require_one_of("backend", backend, BACKENDS)
+    return _resolve_fp8(backend, device, dtype)
+
+
+@functools.cache
+def _resolve_fp8(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "triton":
         raise ValueError('fp8 cannot run on the portable kernels: set backend to "auto", "hopper" or "torch"')
     on_gpu = backend == "auto" and device.type == "cuda"
     if on_gpu and (obstacle := _triton_obstacle(device, dtype) or _hopper_obstacle(device, dtype)):
         raise ValueError(f'fp8 cannot run on the Hopper kernels: {obstacle}. backend="torch" emulates it, slowly')
-    return resolve_backend(backend, device, dtype)
+    return _resolve(backend, device, dtype)
 
 
 @functools.cache
@@ -72,9 +78,15 @@ def _hopper_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it needs an H100, H200 or another sm_90 GPU, and the tensors are on {device}"
     if dtype == torch.float32:
         return "it takes bfloat16 or float16, got float32"
-    if ".".join(triton.__version__.split(".")[:2]) not in KNOWN_GLUON:
-        return f"the Hopper kernels are written for Triton {', '.join(KNOWN_GLUON)}, got {triton.__version__}"
+    if not knows_this_triton():
+        return f"the Hopper kernels are written for Triton {', '.join(KNOWN_TRITONS)}, got {triton.__version__}"
     return None
+
+
+def knows_this_triton() -> bool:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITONS
 
 
 def _is_hopper(device: torch.device) -> bool:

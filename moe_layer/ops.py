@@ -14,7 +14,7 @@ from moe_layer.checks import FLOATS, INDICES, require, require_int, require_one_
 from moe_layer.fp8.cache import WeightCache
 from moe_layer.fp8.format import fp8_copies, require_fp8_fits
 from moe_layer.kernels.spec import ACTIVATIONS, Activation, Adapter, ExpertWeights, Fp8, Permutation
-from moe_layer.precision import accumulation_dtype, compute_dtype, is_autocast
+from moe_layer.precision import accumulation_dtype, cast, compute_dtype, is_autocast
 
 _MAX_PAIRS = 2**30  # row numbers are int32, with room to add a tile to them
 
@@ -73,7 +73,7 @@ def fused_experts(
         quantise = functools.partial(fp8_copies, experts, _implementation(backend).quantise_matrices)
         experts = experts._replace(**(fp8.get(quantise) if isinstance(fp8, WeightCache) else quantise()))
     return _implementation(backend).fused_experts(
-        x.to(dtype), experts, expert_ids, weights.to(accumulation_dtype(dtype)), act, pre_mul, rows, backend
+        cast(x, dtype), experts, expert_ids, cast(weights, accumulation_dtype(dtype)), act, pre_mul, rows, backend
     )
 
 
@@ -169,7 +169,7 @@ def _checked_experts(x: Tensor, stored: ExpertWeights, activation: Activation, t
         require_tensor("gate_up_bias", stored.up_bias, (E, width), dtypes, x.device)
     if stored.down_bias is not None:
         require_tensor("down_bias", stored.down_bias, (E, H), dtypes, x.device)
-    up, down = stored.up.to(dtype), stored.down.to(dtype)
+    up, down = cast(stored.up, dtype), cast(stored.down, dtype)
     return ExpertWeights(
         up.mT if transposed else up,
         down.mT if transposed else down,

@@ -15,3 +15,12 @@ def is_autocast(x: Tensor) -> bool:
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds even to do nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

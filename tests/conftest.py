@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -30,3 +31,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_tapes_from_other_tests():
+    """They would outlive a test's change of tiles or cards."""
+    if replay := sys.modules.get("moe_layer.kernels.replay"):
+        replay.history_of.cache_clear()

@@ -91,10 +91,12 @@ def test_no_rows(target):
 
 
 @every_backend
-@pytest.mark.parametrize(("T", "K", "E"), [(1, 1, 1), (77, 3, 5), (300, 2, 130), (0, 2, 3), (33_000, 2, 3)])
+@pytest.mark.parametrize(
+    ("T", "K", "E"), [(1, 1, 1), (77, 3, 5), (300, 2, 130), (300, 2, 2000), (0, 2, 3), (33_000, 2, 3)]
+)
 def test_permute_is_a_stable_sort(target, T, K, E, monkeypatch):
     if target.device == "cpu":
-        monkeypatch.setattr("moe_layer.kernels.sort._MAX_CHUNKS", 2)  # chunks of several blocks, at a small size
+        monkeypatch.setattr("moe_layer.kernels.sort._MAX_CHUNKS", 3)  # chunks of several blocks, at a small size
         T = min(T, 300)
     ids = torch.randint(-1, E + 1, (T, K))
     x = torch.randn(T, 2, dtype=target.dtype)

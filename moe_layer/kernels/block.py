@@ -18,7 +18,7 @@ from torch import Tensor
 
 from moe_layer.kernels.gemm import Extras, Gemm, Tail, scale_parts
 from moe_layer.kernels.quantise import empty_rows, quantise_rows, round_rows
-from moe_layer.kernels.rows import combine, group_sums, pair_dots
+from moe_layer.kernels.rows import combine, group_sums, pair_dots, pair_sums
 from moe_layer.kernels.schedule import Groups
 from moe_layer.kernels.spec import Activation, ExpertWeights, Fp8, Permutation
 
@@ -46,15 +46,18 @@ def forward(block: Block, keep_hidden: bool, run: Run) -> tuple[Tensor, Tensor |
     if pre_mul:
         extras = extras._replace(pair_of_row=pair_of_row, scale=weights)
     up = Gemm("up", "activate", groups, x, experts.up, None, extras, K, hidden, activation, pre_mul)
-    down = Gemm("down", "linear", groups, x, experts.down, None, Extras(bias=experts.down_bias))
+
+    def down_from(a: Tensor) -> Gemm:
+        return Gemm("down", "linear", groups, a, experts.down, None, Extras(bias=experts.down_bias))
+
     if experts.in_fp8:
         quantised = empty_rows(x, R, I)
         run(_in_fp8(up, quantise_rows(x), experts, quantised))
-        down = _in_fp8(down, quantised, experts)
+        down = _in_fp8(down_from(quantised.values), quantised, experts)
     else:
         a = x.new_empty(R, I)
         run(_adapted(up._replace(out=a), experts.up_a, experts.up_b, run))
-        down = _adapted(down._replace(a=a), experts.down_a, experts.down_b, run)
+        down = _adapted(down_from(a), experts.down_a, experts.down_b, run)
     return _to_tokens(down, block, None if pre_mul else weights, run), hidden
 
 
@@ -70,13 +73,13 @@ def backward(
     dh = torch.empty_like(hidden) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
     a = x.new_empty(R, I) if wanted & {"down", "down_a", "down_b"} else None
     if wanted - {"down_bias"}:
-        parts = weights.new_zeros(*weights.shape, scale_parts(I)) if "weights" in wanted else None
+        parts = weights.new_empty(R, scale_parts(I)) if "weights" in wanted else None
         extras = Extras(pair_of_row, None, experts.up_bias, pair_of_row, weights, hidden, parts)
         back = Gemm("dh", "activation_grad", groups, dy, experts.down.mT, a, extras, K, dh, activation, pre_mul)
         back = _adapted(back, _transpose(experts.down_b), _transpose(experts.down_a), run)
         run(_in_fp8(back, quantise_rows(dy), experts) if experts.in_fp8 else back)
         if parts is not None:
-            grads["weights"] = parts.sum(-1)
+            grads["weights"] = pair_sums(parts, row_of_pair)
             if experts.down_bias is not None and expert_ids is not None and not pre_mul:
                 grads["weights"] += pair_dots(dy, experts.down_bias, torch.where(row_of_pair >= 0, expert_ids, -1))
         if a is not None:
@@ -156,7 +159,8 @@ def _transpose(matrices: Tensor | None) -> Tensor | None:
 
 def empty_gradient(weight: Tensor) -> Tensor:
     """Dense, and transposed if `weight` is, so that autograd can take it without a copy."""
-    return weight.new_empty(weight.mT.shape).mT if weight.stride(1) == 1 else weight.new_empty(weight.shape)
+    _, M, N = weight.shape
+    return weight.new_empty_strided(weight.shape, (M * N, 1, M) if weight.stride(1) == 1 else (M * N, N, 1))
 
 
 def _to_tokens(gemm: Gemm, block: Block, weights: Tensor | None, run: Run) -> Tensor:

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from moe_layer.kernels.activation import activate
 from moe_layer.kernels.descriptors import ragged_at
+from moe_layer.kernels.gemm import PART_WIDTH
 from moe_layer.kernels.quantise import BLOCK, scale_for
 
 
@@ -24,6 +25,7 @@ class Patch(NamedTuple):
     n: tl.tensor  # its column tile
     rows: tl.tensor
     columns: tl.tensor  # 0 to the width of a strip
+    scale: tl.tensor  # the rows' routing weights, as a column
 
 
 class Results(NamedTuple):
@@ -33,6 +35,15 @@ class Results(NamedTuple):
     gate: Any
     up: Any
     quantised: Any  # the activation, as 16-bit pairs of FP8 values
+
+
+@triton.jit
+def row_scales(rows, end, extras):
+    if extras.scale is None:
+        scales = 1.0
+    else:
+        scales = tl.load(extras.scale + tl.load(extras.pair_of_row + rows, rows < end, 0), rows < end, 0.0)[:, None]
+    return scales
 
 
 @triton.jit
@@ -92,14 +103,13 @@ def finish(
 
 @triton.jit
 def _linear(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
-    scale = _row_scale(patch, extras)
     for i in tl.static_range(len(strips)):
         column = patch.n * PLAN.block_n + i * PLAN.strip
         value = strips[i]
         if extras.bias is not None:
             value += _bias(extras.bias + patch.expert * PLAN.width, column + patch.columns, 1, PLAN)
         if extras.scale is not None:
-            value *= scale
+            value *= patch.scale
         sink = STORE(sink, results.out, value, patch, column, PLAN, False)
     return sink
 
@@ -107,7 +117,7 @@ def _linear(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.
 @triton.jit
 def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
     COUNT: tl.constexpr = len(strips) // (1 + PLAN.gated)
-    scale, held = _row_scale(patch, extras), ()
+    held = ()
     for i in tl.static_range(COUNT):
         column = (patch.n * COUNT + i) * PLAN.strip
         gate, up = strips[i], strips[i + COUNT * PLAN.gated]
@@ -115,7 +125,7 @@ def _activate(strips, patch, results, extras, sink, PLAN: tl.constexpr, STORE: t
             sink = STORE(sink, results.gate, gate, patch, column, PLAN, True)
         if results.up is not None:
             sink = STORE(sink, results.up, up, patch, column, PLAN, True)
-        value, _, _ = _activation_of(gate, up, scale, patch, column, extras, PLAN)
+        value, _, _ = _activation_of(gate, up, patch, column, extras, PLAN)
         if results.out is not None:
             sink = STORE(sink, results.out, value, patch, column, PLAN, False)
         if results.quantised is not None:
@@ -142,7 +152,6 @@ def _activation_grad(
 ):
     left = patch.n * PLAN.block_n
     requests = _request_halves(saved, patch, left, PLAN, REQUEST)
-    scale = _row_scale(patch, extras)
     scale_grad = 0.0
     for i in tl.static_range(len(strips)):
         column, grad = left + i * PLAN.strip, strips[i]
@@ -151,15 +160,15 @@ def _activation_grad(
         if i + 1 < len(strips):  # in flight while this strip is worked on
             requests = _request_halves(saved, patch, column + PLAN.strip, PLAN, REQUEST)
 
-        value, by_gate, by_up = _activation_of(gate, up, scale, patch, column, extras, PLAN)
+        value, by_gate, by_up = _activation_of(gate, up, patch, column, extras, PLAN)
         if PLAN.pre_mul:
             scale_grad += tl.sum(grad * (by_gate * gate + by_up * up if PLAN.gated else by_gate * gate), 1)
         else:
             scale_grad += tl.sum(grad * value, 1)
-            value *= scale
+            value *= patch.scale
         # With pre_mul a bias needs the gradient unscaled, so the caller scales it afterwards.
         if not PLAN.pre_mul or extras.bias is None:
-            grad *= scale
+            grad *= patch.scale
 
         if results.out is not None:
             sink = STORE(sink, results.out, value, patch, column, PLAN, False)
@@ -167,10 +176,18 @@ def _activation_grad(
             sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
 
     if extras.scale_grad is not None:
-        live = patch.rows < patch.end
-        pair = tl.load(extras.pair_of_row + patch.rows, live, 0).to(tl.int64)
-        tl.store(extras.scale_grad + pair * PLAN.scale_parts + patch.n, scale_grad, live)
+        _store_parts(extras.scale_grad, scale_grad, patch, PLAN)
     return sink
+
+
+@triton.jit
+def _store_parts(parts, sums, patch, PLAN: tl.constexpr):
+    """A tile fills the parts of all its columns: the first with its sums, and the others with zeros."""
+    COUNT: tl.constexpr = max(PLAN.block_n // PART_WIDTH, 1)
+    for i in tl.static_range(COUNT):
+        part = patch.n * COUNT + i
+        inside = patch.rows < tl.where(part < PLAN.scale_parts, patch.end, 0)
+        tl.store(parts + patch.rows.to(tl.int64) * PLAN.scale_parts + part, sums if i == 0 else 0.0, inside)
 
 
 @triton.jit
@@ -205,10 +222,10 @@ def _store_quantised(left, right, patch, column, results, extras, sink, PLAN: tl
 
 
 @triton.jit
-def _activation_of(gate, up, scale, patch, column, extras, PLAN: tl.constexpr):
+def _activation_of(gate, up, patch, column, extras, PLAN: tl.constexpr):
     """From the bare product, which is what backward keeps: with pre_mul, that works even where the scale is 0."""
     if PLAN.pre_mul:
-        gate, up = gate * scale, up * scale
+        gate, up = gate * patch.scale, up * patch.scale
     if extras.bias is not None:
         bias = extras.bias + patch.expert * PLAN.width * (1 + PLAN.gated)
         gate += _bias(bias, column + patch.columns, 1 + PLAN.interleaved, PLAN)
@@ -222,13 +239,3 @@ def _activation_of(gate, up, scale, patch, column, extras, PLAN: tl.constexpr):
 @triton.jit
 def _bias(bias, columns, STRIDE: tl.constexpr, PLAN: tl.constexpr):
     return tl.load(bias + columns * STRIDE, columns < PLAN.width, 0.0).to(tl.float32)[None, :]
-
-
-@triton.jit
-def _row_scale(patch, extras):
-    if extras.scale is None:
-        scale = 1.0
-    else:
-        live = patch.rows < patch.end
-        scale = tl.load(extras.scale + tl.load(extras.pair_of_row + patch.rows, live, 0), live, 0.0)[:, None]
-    return scale

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from moe_layer.kernels.launch import Card, cdiv, next_power_of_2
 from moe_layer.kernels.schedule import Groups
 from moe_layer.kernels.spec import Activation
+from moe_layer.precision import allows_tf32
+
+PART_WIDTH = tl.constexpr(64)  # no tile is narrower, unless it spans all the columns
 
 
 class Extras(NamedTuple):
@@ -20,7 +24,7 @@ class Extras(NamedTuple):
     pair_of_row: Tensor | None = None
     scale: Tensor | None = None  # the routing weights, by pair
     saved: Tensor | None = None  # what "activate" kept: its product, gate half first
-    scale_grad: Tensor | None = None  # [pairs, scale_parts(I)], zeroed: each column tile adds its part
+    scale_grad: Tensor | None = None  # [R, scale_parts(I)]: each row's, in parts to be summed
     a_scales: Tensor | None = None  # the scales of FP8 operands, and of `quantised`
     b_scales: Tensor | None = None
     quantised_scales: Tensor | None = None
@@ -83,7 +87,7 @@ class Tile(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    schedule: str  # portable: "grid", "persistent" or "flat"; Hopper: "grid", "cooperative" or "pingpong"
+    schedule: str  # portable: "grid", "persistent" or "flat"; Hopper: "cooperative" or "pingpong"
     tma: bool  # portable: use descriptors; Hopper: copy gathered rows first, so that TMA can load them
     band: int  # row tiles walked together
 
@@ -127,6 +131,11 @@ class Plan:
     tail: "Plan | None"
 
     @property
+    def unroll(self) -> int:
+        """The most steps, up to a few, that divide a tile's depth evenly."""
+        return max(count for count in range(1, 6) if cdiv(self.a_width, self.block_k) % count == 0)
+
+    @property
     def saved_strips(self) -> int:
         """How many strips of the saved product a tile reads."""
         return self.block_n // self.strip * (1 + self.gated) if self.kind == "activation_grad" else 0
@@ -145,7 +154,7 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 
 def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
     """Equal plans are one object, which Triton can then look up by identity."""
-    tf32 = gemm.a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = allows_tf32(gemm.a.dtype)
     out_strides = gemm.out.stride() if gemm.kind == "weight_grad" and gemm.out is not None else (1,)
     b_strides = (1,) if gemm.kind == "weight_grad" else gemm.b.stride()
     fp8, tail = gemm.extras.a_scales is not None, None
@@ -207,8 +216,8 @@ def plan_for(gemm: Gemm, tile: Tile, card: Card, strip: int) -> Plan:
 
 
 def scale_parts(width: int) -> int:
-    """The most column tiles that `width` columns can take: no tile is narrower than 64 unless it spans them all."""
-    return cdiv(width, 64)
+    """The most column tiles that `width` columns can take."""
+    return cdiv(width, PART_WIDTH.value)
 
 
 def table_for(gemm: Gemm, tile: Tile) -> Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -37,9 +37,12 @@ class DryRun(NamedTuple):
     launches: list[Launch]
 
 
+Listener = Callable[[Any, tuple[int, ...], tuple[Any, ...]], None]  # a launch's compiled kernel, grid and arguments
+
 _INTERPRETER = Card("interpreter", "interpreter", 0, 3, 2**20)
 _CHIPLETS = {"gfx942": 8, "gfx950": 8}
 _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def kernel_op(name: str, schema: str | None = None) -> Any:
@@ -53,11 +56,28 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         return
     if (dry := _dry_run.get()) is not None:
         dry.launches.append(Launch(kernel, grid, arguments, options))
-    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+    elif not launches_plainly(device):
         with torch.cuda.device(device):  # Triton launches on the current card, wherever the tensors are
-            relaunch.call(kernel, grid, device.index, arguments, options)
+            launch(kernel, grid, device, *arguments, **options)
     else:
-        relaunch.call(kernel, grid, device.index, arguments, options)
+        compiled = relaunch.call(kernel, grid, device.index, arguments, options)
+        if (listener := _listener.get()) is not None:
+            listener(compiled, grid, arguments)
+
+
+def launches_plainly(device: torch.device) -> bool:
+    """For real, and on the current card."""
+    return _dry_run.get() is None and (device.type != "cuda" or device.index == torch.cuda.current_device())
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tells `listener` of every launch that this thread makes."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_layer.kernels import descriptors
 from moe_layer.kernels.descriptors import ragged_at
-from moe_layer.kernels.epilogue import Patch, Results, finish, result_at, to_strips
+from moe_layer.kernels.epilogue import Patch, Results, finish, result_at, row_scales, to_strips
 from moe_layer.kernels.gemm import Gemm, Plan, Shape, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.schedule import keep_on_chiplet, locate, read_entry, tile_count
@@ -90,7 +90,8 @@ def _do_tile(a, b, tail, results, extras, table, tile, PLAN: tl.constexpr):
         TAIL: tl.constexpr = PLAN.tail
         product = _multiply(tail.a, tail.b, None, work, top, product, TAIL)
 
-    patch = Patch(work.expert, top, end, work.n, top + tl.arange(0, M), tl.arange(0, PLAN.strip))
+    rows = top + tl.arange(0, M)
+    patch = Patch(work.expert, top, end, work.n, rows, tl.arange(0, PLAN.strip), row_scales(rows, end, extras))
     sink = patch.rows if extras.scatter is None else tl.load(extras.scatter + patch.rows, patch.rows < end, -1)
     finish(to_strips(product, PLAN), patch, results, extras, sink, extras.saved, PLAN, _store, _load_saved, _widen)
 

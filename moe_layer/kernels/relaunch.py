@@ -1,22 +1,42 @@
-"""Calling a kernel that has run before. The only file that knows what Triton specialises a kernel on.
+"""Calling a kernel that has run before. The only file that knows how Triton specialises and launches one.
 
 At every launch Triton describes each argument in a string and compares each global that the kernel uses, which takes
 longer than a small batch's kernels run. Here a cheaper key leads straight to the compiled kernel.
 """
 
+import copy
+import functools
+import inspect
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
+from moe_layer.backends import knows_this_triton
+
+_POSSIBLE = knows_this_triton() and not torch.version.hip  # on AMD, Triton specialises on storage sizes too
 _compiled: dict[tuple[Any, ...], Any] = {}
 _free_positions: dict[Any, list[int]] = {}  # of each kernel's integers that are not specialised on
+_caught = threading.local()
 
 
-def call(kernel: Any, grid: tuple[int, ...], card: int | None, arguments: tuple[Any, ...], options: dict) -> None:
-    if torch.version.hip:  # there Triton also specialises on the size of a tensor's storage
-        kernel[grid](*arguments, **options)
-        return
+def is_direct() -> bool:
+    """Whether launches take the short way. It would bypass a profiler that listens to Triton's launches."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return _POSSIBLE and not getattr(hook, "calls", hook)
+
+
+def current_stream(card: int) -> int:
+    return triton.runtime.driver.active.get_current_stream(card)
+
+
+def call(kernel: Any, grid: tuple[int, ...], card: int, arguments: tuple[Any, ...], options: dict) -> Any:
+    """Returns the compiled kernel, or None from the interpreter."""
+    if not is_direct():
+        return kernel[grid](*arguments, **options)
     if (free := _free_positions.get(kernel.fn)) is None:
         parameters = getattr(kernel, "params", ())  # an interpreted kernel has none
         free = _free_positions[kernel.fn] = [each.num for each in parameters if each.do_not_specialize]
@@ -25,9 +45,37 @@ def call(kernel: Any, grid: tuple[int, ...], card: int | None, arguments: tuple[
         traits[position] = -(2**31) <= arguments[position] < 2**31
     key = (kernel.fn, card, *options.items(), *traits)
     if (compiled := _compiled.get(key)) is not None:
-        compiled[(*grid, 1, 1)](*arguments)
-    elif (compiled := kernel[grid](*arguments, **options)) is not None:  # the interpreter compiles nothing
+        _start(compiled.run, compiled, grid, current_stream(card), arguments)
+    elif (compiled := kernel[grid](*arguments, **options)) is not None:
         _compiled[key] = compiled
+    return compiled
+
+
+def bind(compiled: Any, grid: tuple[int, ...], stream: int, arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """A launch as one call into C, with its descriptors encoded already. An address will do for a tensor."""
+    python_half, c_half = _split_launcher(compiled)
+    _start(python_half, compiled, grid, stream, arguments)
+    return functools.partial(c_half, *_caught.arguments)
+
+
+@functools.cache
+def _split_launcher(compiled: Any) -> tuple[Any, Any]:
+    from triton.backends.nvidia.driver import wrap_handle_tensordesc
+
+    python_half, c_half = copy.copy(compiled.run), compiled.run.launch
+    if inspect.isfunction(c_half):  # wrapped, to encode descriptors
+        c_half = inspect.getclosurevars(c_half).nonlocals["launcher"]
+    described = getattr(compiled.metadata, "tensordesc_meta", None)
+    python_half.launch = wrap_handle_tensordesc(_catch, compiled.src.signature, described)
+    return python_half, c_half
+
+
+def _catch(*arguments: Any) -> None:
+    _caught.arguments = arguments
+
+
+def _start(launcher: Any, compiled: Any, grid: tuple[int, ...], stream: int, arguments: tuple[Any, ...]) -> None:
+    launcher(*(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
 
 
 def _traits(arguments: tuple[Any, ...]) -> list[Any]:

@@ -36,6 +36,26 @@ def pair_dots(tokens: Tensor, rows: Tensor, row_of_pair: Tensor) -> Tensor:
     return out
 
 
+def pair_sums(rows: Tensor, row_of_pair: Tensor) -> Tensor:
+    """out[t, k] = the sum of the short row rows[row_of_pair[t, k]], and zero where the pair has no row."""
+    out, width = rows.new_empty(row_of_pair.shape), rows.shape[1]
+    block = next_power_of_2(width)
+    height = max(2048 // block, 1)
+    launch(
+        moe_pair_sums,
+        (cdiv(out.numel(), height),),
+        out.device,
+        rows,
+        row_of_pair,
+        out,
+        out.numel(),
+        width,
+        height,
+        block,
+    )
+    return out
+
+
 def group_sums(
     source: Tensor,
     offsets: Tensor,
@@ -110,6 +130,13 @@ def moe_pair_dots(tokens, rows, row_of_pair, out, H: tl.constexpr, K: tl.constex
         left = tl.load(tokens + pair // K * H + column, live, 0.0).to(tl.float32)
         total += left * tl.load(rows + row * H + column, live, 0.0).to(tl.float32)
     tl.store(out + pair, tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def moe_pair_sums(rows, row_of_pair, out, pairs, H: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr):
+    pair = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
+    values = _load_rows(rows, row_of_pair, None, pair, pair < pairs, tl.arange(0, BLOCK), H, 1)
+    tl.store(out + pair, tl.sum(values, 1), pair < pairs)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Which tile a program works on. The tables are built on the device, so the host never learns the group sizes.
 
-A table is a count, then one entry (expert, first row, end row, the expert's first slot) per slot. Products over
-rows have a slot per row tile; weight gradients have one per expert, largest first, so that dealing tiles out in
-turn loads all processors alike. Every slot stands for `tiles_per_slot` consecutive tile numbers.
+A table is a header (the number of slots, and a counter that the Hopper kernels draw tiles from), then one entry
+(expert, first row, end row, the expert's first slot) per slot. Products over rows have a slot per row tile; weight
+gradients have one per expert, largest first, so that all processors finish together. Every slot stands for
+`tiles_per_slot` consecutive tile numbers.
 """
 
 from typing import NamedTuple
@@ -31,7 +32,8 @@ class Groups:
     def _built(self, block_m: int) -> tuple[Tensor, Tensor]:
         if block_m not in self._tables:
             slots = cdiv(self.rows, block_m) + min(self.count, self.rows)
-            tables = self.offsets.new_empty(1 + slots, 4), self.offsets.new_empty(1 + self.count, 4)
+            both = self.offsets.new_empty(2 + slots + self.count, 4)
+            tables = both[: 1 + slots], both[1 + slots :]
             constants = self.count, next_power_of_2(self.count), block_m
             launch(moe_tile_tables, (self.count,), self.offsets.device, self.offsets, *tables, *constants, num_warps=1)
             self._tables[block_m] = tables
@@ -62,6 +64,8 @@ def moe_tile_tables(offsets, row_tiles, by_size, E: tl.constexpr, EXPERTS: tl.co
     if expert == E - 1:
         tl.store(row_tiles, first + count)
         tl.store(by_size, E)
+        tl.store(row_tiles + 1, 0)
+        tl.store(by_size + 1, 0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""A stable counting sort of the token-expert pairs by expert: count per chunk, scan per expert, place."""
+"""A stable counting sort of the token-expert pairs by expert: count each chunk's, then place them."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from moe_layer.kernels.spec import Permutation
 
 NO_ROW = tl.constexpr(-1)
 NO_ROOM = tl.constexpr(-2)  # in row_of_pair: a live pair that max_pairs left out
-_MAX_CHUNKS = 512
+_MAX_CHUNKS = 256  # each reads the counts of all
 _BLOCK = 128  # pairs that a program ranks at a time
 
 
@@ -23,10 +23,9 @@ def sort_pairs(expert_ids: Tensor, num_experts: int, rows: int) -> Permutation:
     def new(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=device)
 
-    counts = new(chunks + 1, experts)  # the last row gets the totals
+    counts = new(chunks, experts)
     result = Permutation(new(num_experts + 1), new(rows), new(*ids.shape))
     launch(moe_sort_count, (chunks,), device, ids, counts, pairs, chunk, num_experts, experts, _BLOCK)
-    launch(moe_sort_scan, (experts // 4,), device, counts, chunks, experts, _MAX_CHUNKS)
     launch(moe_sort_place, (chunks,), device, ids, counts, *result, pairs, chunk, rows, num_experts, experts, _BLOCK)
     return result
 
@@ -48,15 +47,18 @@ def moe_sort_count(ids, counts, pairs, chunk, E: tl.constexpr, EXPERTS: tl.const
     tl.store(counts + tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS), count)
 
 
-@triton.jit(do_not_specialize=["chunks"])
-def moe_sort_scan(counts, chunks, EXPERTS: tl.constexpr, MAX_CHUNKS: tl.constexpr):
-    """Replaces each chunk's counts by those of all earlier chunks."""
-    chunk = tl.arange(0, MAX_CHUNKS)[:, None]
-    expert = tl.program_id(0) * 4 + tl.arange(0, 4)
-    cells = counts + chunk * EXPERTS + expert[None, :]
-    count = tl.load(cells, chunk < chunks, 0)
-    tl.store(cells, tl.cumsum(count, 0) - count, chunk < chunks)
-    tl.store(counts + chunks * EXPERTS + expert, tl.sum(count, 0))
+@triton.jit
+def _sum_counts(counts, EXPERTS: tl.constexpr):
+    """Each expert's pairs in the chunks before this program's, and in all."""
+    HEIGHT: tl.constexpr = max(4096 // EXPERTS, 1)
+    earlier = tl.zeros((HEIGHT, EXPERTS), tl.int32)
+    total = earlier
+    for first in range(0, tl.num_programs(0), HEIGHT):
+        chunk = first + tl.arange(0, HEIGHT)[:, None]
+        count = tl.load(counts + chunk * EXPERTS + tl.arange(0, EXPERTS)[None, :], chunk < tl.num_programs(0), 0)
+        earlier += tl.where(chunk < tl.program_id(0), count, 0)
+        total += count
+    return tl.sum(earlier, 0), tl.sum(total, 0)
 
 
 @triton.jit(do_not_specialize=["pairs", "chunk", "rows"])
@@ -74,14 +76,14 @@ def moe_sort_place(
     BLOCK: tl.constexpr,
 ):
     expert, lane = tl.arange(0, EXPERTS), tl.arange(0, BLOCK)
-    totals = tl.load(counts + tl.num_programs(0) * EXPERTS + expert)
+    earlier, totals = _sum_counts(counts, EXPERTS)
     ends = tl.cumsum(totals, 0)
     live_pairs = tl.sum(totals)
     if tl.program_id(0) == 0:
         tl.store(offsets, 0)
         tl.store(offsets + 1 + expert, tl.minimum(ends, rows), expert < E)
 
-    next_row = ends - totals + tl.load(counts + tl.program_id(0) * EXPERTS + expert)
+    next_row = ends - totals + earlier
     for step in range(0, chunk, BLOCK):
         pair = tl.program_id(0) * chunk + step + lane
         chosen, live = _load_ids(ids, pair, pairs, E)

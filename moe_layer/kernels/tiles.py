@@ -19,35 +19,17 @@ _tuned = functools.cache(store.load)
 
 
 def default_tile(backend: str, shape: Shape, card: Card) -> Tile:
-    return _HOPPER_TILES[_hopper_regime(shape)] if backend == "hopper" else _portable_rule(shape, card)
+    return _hopper_rule(shape) if backend == "hopper" else _portable_rule(shape, card)
 
 
-def _hopper_tile(block_n: int, stages: int, schedule: str, *, copied: bool = False) -> Tile:
-    return Tile(128, block_n, 64, 4, stages, schedule, copied, 16)
-
-
-_HOPPER_TILES = {
-    "usual": _hopper_tile(256, 4, "cooperative"),  # the widest tile loads and gathers the least
-    "few rows": _hopper_tile(256, 3, "cooperative"),  # bound by memory: a stage gives way to more stores in flight
-    "deep": _hopper_tile(256, 4, "grid"),  # persistent programs drift apart, and stop sharing weights through L2
-    "short": _hopper_tile(128, 5, "pingpong"),  # the stores take as long as the product, and must overlap with it
-    "narrow": _hopper_tile(128, 5, "cooperative"),
-    "wide gradient": _hopper_tile(128, 5, "pingpong", copied=True),  # copying rows costs little beside such a product
-}
-
-
-def _hopper_regime(shape: Shape) -> str:
-    any_tile = shape.dtype.itemsize > 1  # the FP8 loop is written for 128 × 256
-    if shape.columns <= 128 and any_tile:
-        return "narrow"
-    if shape.load:
-        return "few rows"
-    if shape.kind == "weight_grad":
-        return "wide gradient" if shape.gathered and shape.columns >= 4096 else "usual"
-    if shape.a_width >= 4096:
-        return "deep"
-    short = shape.kind == "linear" and shape.a_width <= 512 and not shape.gathered
-    return "short" if short and any_tile else "usual"
+def _hopper_rule(shape: Shape) -> Tile:
+    if shape.columns <= 128 and shape.dtype.itemsize > 1:  # the FP8 loop is written for 128 × 256
+        block_n, stages = 128, 5
+    elif shape.load:  # bound by memory: a stage gives way to more stores in flight
+        block_n, stages = 256, 3
+    else:  # the widest tile loads and gathers the least
+        block_n, stages = 256, 4
+    return Tile(128, block_n, 64, 4, stages, "cooperative", False, 16)
 
 
 def _portable_rule(shape: Shape, card: Card) -> Tile:

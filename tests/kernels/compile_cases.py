@@ -1,5 +1,6 @@
 """Compiles the kernels for cards that are not here. Runs in a process of its own, where the interpreter is off."""
 
+import functools
 import sys
 
 import torch
@@ -32,20 +33,20 @@ PROBLEMS = {
 }
 
 
+def run_default(card, backend, changes, gemm):
+    """On the default tile, with `changes` where they are legal."""
+    if backend == "hopper":
+        from moe_layer.kernels.hopper.kernel import can_run
+
+        assert can_run(gemm), f"{gemm.name} would fall back"
+    default = default_tile(backend, gemm.shape, card)
+    changed = default._replace(**changes)
+    products.run_with_tile(gemm, backend, changed if is_legal(backend, changed, gemm.shape, card) else default, card)
+
+
 def block_launches(card, backend, problem, changes):
-    def run(gemm):
-        if backend == "hopper":
-            from moe_layer.kernels.hopper.kernel import can_run
-
-            assert can_run(gemm), f"{gemm.name} would fall back"
-        default = default_tile(backend, gemm.shape, card)
-        changed = default._replace(**changes)
-        products.run_with_tile(
-            gemm, backend, changed if is_legal(backend, changed, gemm.shape, card) else default, card
-        )
-
     with dry_run(card) as launches:
-        products_of(problem, torch.device("meta"), run)
+        products_of(problem, torch.device("meta"), functools.partial(run_default, card, backend, changes))
     return launches
 
 
@@ -62,6 +63,12 @@ def other_launches(card):
     return launches
 
 
+def assert_products_overlap(kernel):
+    """Where ptxas cannot follow the accumulators, it waits after every instruction (gsb0), and the kernel is slow."""
+    products = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
+    assert not products or not all("gsb0" in line for line in products), f"{kernel.name} is serialised"
+
+
 def main(card_name, backend, problem=None, schedule=None):
     card = CARDS[card_name]
     changes = {"pingpong": {"block_m": 128, "block_n": 128, "stages": 4}, "cooperative": {"block_m": 128}}.get(
@@ -71,6 +78,8 @@ def main(card_name, backend, problem=None, schedule=None):
     for launch in block_launches(card, backend, PROBLEMS[problem], changes) if problem else other_launches(card):
         kernel = compile_for(card, launch)
         assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+        if backend == "hopper":
+            assert_products_overlap(kernel)
         print(kernel.name)
 
 

@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 from triton.tools import tensor_descriptor
 
+_DTYPES = {np.float16: tl.float16, np.float32: tl.float32, np.int32: tl.int32}
 _random = random.Random(0)
 _in_flight = []  # loads, which finish in any order
 live_barriers = set()
@@ -34,7 +35,7 @@ def _tensor(array, dtype):
 
 class _Shared:
     def __init__(self, array):
-        self.array, self.shape = array, array.shape
+        self.array, self.shape, self.dtype = array, array.shape, _DTYPES.get(array.dtype.type)
 
     def index(self, i):
         assert 0 <= _int(i) < len(self.array)
@@ -51,7 +52,7 @@ class _Shared:
         self.array[...] = value.handle.data
 
     def load(self, layout):
-        return _tensor(self.array.copy(), tl.float16 if self.array.dtype == np.float16 else tl.float32)
+        return _tensor(self.array.copy(), self.dtype)
 
     def slice(self, start, length):
         return _Shared(self.array[_int(start) : _int(start) + _int(length)])
@@ -60,6 +61,16 @@ class _Shared:
         if self.array.dtype == np.uint8:
             return torch.tensor(self.array).view(torch.float8_e4m3fn).float().numpy()
         return self.array.astype(np.float32)
+
+
+class _SideBySide(_Shared):
+    """Blocks that are written as one wide matrix."""
+
+    def index(self, i):
+        return _SideBySide(self.array[_int(i)])
+
+    def store(self, value):
+        self.array[...] = np.split(value.handle.data, len(self.array), 1)
 
 
 class _Barrier:
@@ -79,6 +90,8 @@ def _allocate(dtype, shape, layout):
     shape = [_int(size) for size in shape]
     if dtype == tl.int64:
         return _Shared(np.array([[_Barrier()] for _ in range(shape[0])]))
+    if dtype == tl.int32:
+        return _Shared(np.full(shape, 2**30, np.int32))
     return _Shared(np.full(shape, np.nan, np.float32 if dtype == tl.float32 else np.float16))
 
 
@@ -101,7 +114,7 @@ def _warp_specialize(partitions, warps, registers):
         _scheduler.release()
 
     errors = []
-    running = [SimpleNamespace(turn=threading.Semaphore(0), ready=lambda: True) for _ in partitions]
+    running = [SimpleNamespace(turn=threading.Semaphore(0), ready=lambda: True, warps=_int(n)) for n in (4, *warps)]
     _in_flight.clear()
     for state, partition in zip(running, partitions, strict=True):
         threading.Thread(target=body, args=(state, *partition), daemon=True).start()
@@ -138,9 +151,9 @@ def arrive_after_copies(barrier, increment_count):
     def finish():
         for block, values in copies:
             block.store(values)
-        barrier.update(128)
+        barrier.update(threads)
 
-    copies, _mine.copies = _mine.copies, []
+    threads, copies, _mine.copies = 32 * _mine.state.warps, _mine.copies, []
     _in_flight.append(finish)
 
 
@@ -157,11 +170,12 @@ def warpgroup_mma_init(value):
     return value if isinstance(value, SimpleNamespace) else SimpleNamespace(sum=value.handle.data.copy())
 
 
-def warpgroup_mma(a, b, accumulator, is_async, use_acc=True):
+def warpgroup_mma(a, b, accumulator, is_async=False, use_acc=True):
+    accumulator = warpgroup_mma_init(accumulator)
     if not use_acc:
-        accumulator = SimpleNamespace(sum=np.zeros_like(accumulator.handle.data))
+        accumulator = SimpleNamespace(sum=np.zeros_like(accumulator.sum))
     _mine.products.append((a, b, accumulator))
-    return accumulator
+    return accumulator if is_async else warpgroup_mma_wait(0, (accumulator,))
 
 
 def warpgroup_mma_wait(pending, deps):
@@ -182,8 +196,16 @@ def reinterpret(buffer, dtype, shape, layout):
     """A swizzled block keeps its columns in runs of 64, so its column halves lie one after the other."""
     if dtype == tl.float8e4nv:
         return _Shared(buffer.array.view(np.uint8)).reshape(shape)
+    if len(shape) == 3 and _int(shape[2]) > buffer.shape[-1]:
+        return _SideBySide(buffer.array.reshape(_int(shape[0]), -1, *buffer.shape[1:]))
+    if len(shape) == 3:
+        return buffer.reshape(shape)
     halves, one, rows, columns = map(_int, shape)
     return _Shared(buffer.array.reshape(one, rows, halves, columns).transpose(2, 0, 1, 3))
+
+
+def pinned(values):
+    return values
 
 
 def Descriptor(tensor, shape, strides, box, layout):
@@ -202,6 +224,7 @@ class _Language:
     allocate_shared_memory, warp_specialize = staticmethod(_allocate), staticmethod(_warp_specialize)
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    num_warps = staticmethod(lambda: _mine.state.warps)
     convert_layout = staticmethod(lambda value, layout: value)
 
     def __getattr__(self, name):

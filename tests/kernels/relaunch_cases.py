@@ -1,14 +1,57 @@
-"""Checks, with no GPU, that every relaunch calls the kernel that Triton would. Runs where the interpreter is off."""
+"""Checks, with no GPU, that a relaunch and a tape give Triton's C launcher just what Triton would.
+
+Runs where the interpreter is off. The driver's compiled parts are stand-ins.
+"""
+
+import functools
+from types import SimpleNamespace
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
 
-from moe_layer.kernels import relaunch, rows, sort
+from moe_layer.kernels import launch as launching
+from moe_layer.kernels import rows, sort, tape
 from moe_layer.kernels.launch import dry_run
-from moe_layer.kernels.offline import compile_for
-from moe_layer.kernels.tuning.search import Problem
-from tests.kernels.compile_cases import CARDS, block_launches
+from moe_layer.kernels.tuning.search import Problem, products_of
+from tests.kernels.compile_cases import CARDS, run_default
 
-CARD = CARDS["sm_90"]
+CARD, CPU, STREAM = CARDS["sm_90"], torch.device("cpu"), 7
+received = []
+
+
+def install_driver():
+    c_launcher = functools.partial(lambda *arguments: received.append(plain(arguments)))
+    encode = lambda *fields: repr(fields)  # noqa: E731
+    utils = SimpleNamespace(
+        launch=c_launcher,
+        fill_tma_descriptor=encode,
+        fill_tma_descriptor_tiled=encode,
+        build_signature_metadata=repr,
+        get_device_properties=lambda device: {"max_shared_mem": CARD.shared_memory},
+        load_binary=lambda name, binary, *_: (1, hash(binary), 0, 0, 1024),
+        unload_module=lambda module: None,
+    )
+    nvidia.compile_module_from_src, nvidia.library_dirs = lambda **_: utils, list  # Triton 3.6 builds a launcher
+    nvidia.PyKernelArg = lambda **_: None
+    driver = SimpleNamespace(
+        utils=utils,
+        launcher_cls=nvidia.CudaLauncher,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: STREAM,
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def plain(value):
+    """Tensors as addresses, and no hooks or metadata for them."""
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    if type(value).__name__ in ("HookChain", "LazyDict"):
+        return None
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
 def launches():
@@ -23,33 +66,40 @@ def launches():
             sort.sort_pairs(index[:tokens], 4, 2 * tokens)
     for backend in ("triton", "hopper"):
         for tokens in (70, 71):
-            found += block_launches(CARD, backend, Problem(tokens, 64, 64, 2, 2), {})[:5]
+            with dry_run(CARD) as block:
+                products_of(Problem(tokens, 64, 64, 2, 2), CPU, functools.partial(run_default, CARD, backend, {}))
+            found += block[:5]
     return found
 
 
-class StandIn:
-    """A kernel whose launches note which compilation ran, and by which way."""
+def tensors_in(value):
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    value = getattr(value, "base", value)
+    return [value] if isinstance(value, torch.Tensor) else []
 
-    def __init__(self, launch, log):
-        self.fn, self.params, self.launch, self.log = launch.kernel.fn, launch.kernel.params, launch, log
 
-    def __getitem__(self, grid):
-        def first_launch(*arguments, **options):
-            compiled, log = compile_for(CARD, self.launch), self.log
-            log.append(("triton", compiled))
-            return type("Compiled", (), {"__getitem__": lambda _, grid: lambda *_: log.append(("direct", compiled))})()
-
-        return first_launch
+def whole_buffers(arguments):
+    bases = (tensor if tensor._base is None else tensor._base for tensor in tensors_in(arguments))
+    return list({id(base): base for base in bases}.values())
 
 
 def main():
-    log, calls = [], launches()
-    for launch in calls * 3:
-        relaunch.call(StandIn(launch, log), launch.grid, 0, launch.arguments, launch.options)
-        assert log[-1][1] is compile_for(CARD, launch), launch.kernel
-    slow, kernels = sum(way == "triton" for way, _ in log), len({id(kernel) for _, kernel in log})
-    assert kernels <= slow <= kernels + 5 < len(calls), "token counts must not each take the slow way"
-    print(*{kernel.name for _, kernel in log})
+    install_driver()
+    calls, kernels, by_triton = launches(), set(), []
+    run = triton.runtime.JITFunction.run
+    for kernel, grid, arguments, options in calls * 2:
+        kernels.add(kernel[grid](*arguments, **options))
+        triton.runtime.JITFunction.run = lambda *args, **kwargs: by_triton.append(None) or run(*args, **kwargs)
+        ours = functools.partial(launching.launch, kernel, grid, CPU, *arguments, **options)
+        ours()
+        _, recording = tape.record(lambda: ours() or [], whole_buffers(arguments))  # noqa: B023
+        recording.play(whole_buffers(arguments))
+        triton.runtime.JITFunction.run = run
+        assert received[1:] == received[:1] * 3, kernel
+        received.clear()
+    assert len(kernels) <= len(by_triton) <= len(kernels) + 5 < len(calls), "token counts must not take the slow way"
+    print(*{kernel.name for kernel in kernels})
 
 
 if __name__ == "__main__":

@@ -54,5 +54,5 @@ def test_the_router_and_the_row_kernels(card):
     assert compiled_kernels(f"{card} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
 
 
-def test_a_relaunch_calls_the_kernel_that_triton_would():
+def test_relaunches_and_tapes_launch_just_as_triton_would():
     assert compiled_kernels("", "relaunch_cases") >= {"moe_gather_rows", "moe_sort_place", "moe_up"}

@@ -1,6 +1,7 @@
 """The Hopper kernels' indexing and barrier protocol, run on a model of the hardware."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,7 +31,6 @@ TARGET = Target("hopper", "cpu", torch.float16)
 TILES = {
     "cooperative": Tile(128, 256, 64, 4, 3, "cooperative", False, 2),
     "cooperative-tall-copied": Tile(256, 128, 64, 4, 2, "cooperative", True, 2),
-    "grid": Tile(128, 128, 64, 4, 2, "grid", False, 2),
     "pingpong": Tile(128, 128, 64, 4, 3, "pingpong", False, 2),
     "pingpong-short": Tile(64, 256, 64, 4, 2, "pingpong", False, 16),
 }
@@ -50,7 +50,7 @@ def _modelled_hopper():
         patch.setattr(ops, "resolve_backend", lambda backend, device, dtype: backend)
         patch.setattr(ops, "resolve_fp8_backend", lambda backend, device, dtype: backend)
         for kind in (tl.block_type, tl.core.tensor_descriptor_base):
-            patch.setattr(kind, "layout", None, raising=False)
+            patch.setattr(kind, "layout", SimpleNamespace(parent=None), raising=False)
         patch.setattr(tl.tuple, "__radd__", lambda self, other: [*other, *self], raising=False)
         yield
     forget_hopper_modules()
@@ -68,6 +68,16 @@ def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
     use_where_legal(TILES[tile], monkeypatch)
     ids = torch.cat([ids_with_group_sizes([0, 1, 64, 0, 200, 65]), torch.full((6, 1), -1)]).view(-1, 2)
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=200, I=72, E=6, ids=ids))
+
+
+def test_weight_gradients_take_a_last_step_of_any_length():
+    ids = ids_with_group_sizes([64 + rows for rows in (16, 17, 32, 33, 48, 49)])
+    assert_matches_oracle(TARGET, make_inputs(TARGET, H=16, I=16, E=6, ids=ids.view(-1, 1)))
+
+
+@pytest.mark.parametrize("H", [7 * 64, 8 * 64])
+def test_a_product_that_outlasts_the_held_strips_and_the_unrolled_steps(H):
+    assert_matches_oracle(TARGET, make_inputs(TARGET, 70, H, 136, 2, 1))
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "plain"])

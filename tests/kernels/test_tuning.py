@@ -57,7 +57,7 @@ def test_every_default_tile_is_legal(card, backend):
 def test_candidates_keep_to_the_ranges_and_cover_the_schedules(backend):
     found = space.candidates(backend, SHAPE, [1000] * 8, H100, space.Ranges(stages=(3,), block_n=(128,)), 6)
     assert {(tile.stages, tile.block_n) for tile in found} == {(3, 128)}
-    assert len({tile.schedule for tile in found}) == 3
+    assert len({tile.schedule for tile in found}) == {"triton": 3, "hopper": 2}[backend]
 
 
 def test_the_cost_model_prefers_tall_tiles_only_for_tall_groups():
@@ -131,7 +131,7 @@ def test_other_schedules_and_tile_orders_are_right(target, variant, monkeypatch)
     )
     monkeypatch.setattr(products, "card_of", lambda device: card)
     if target.backend == "hopper":
-        blocks = [(128, 128, "pingpong"), (64, 256, "pingpong"), (256, 128, "cooperative"), (128, 256, "grid")]
+        blocks = [(128, 128, "pingpong"), (64, 256, "pingpong"), (256, 128, "cooperative"), (128, 128, "cooperative")]
         use_where_legal(Tile(*blocks[variant][:2], 64, 4, 3, blocks[variant][2], variant == 3, 2), monkeypatch)
     else:
         schedule, tma = ("persistent", "flat", "grid", "grid")[variant], variant % 2 == 1 and (on_cpu or card.has_tma)

@@ -11,6 +11,7 @@ from moe_layer import reference
 from moe_layer.kernels import block, products, sort
 from moe_layer.kernels.block import INPUTS, Block, empty_gradient
 from moe_layer.kernels.launch import kernel_op
+from moe_layer.kernels.replay import replayed
 from moe_layer.kernels.spec import Activation, ExpertWeights, Permutation
 
 # Both ops start with the block's inputs and end with its options.
@@ -30,13 +31,12 @@ def fused_experts(
     rows: int,
     backend: str,
 ) -> Tensor:
-    small = (None if tensor is None else tensor.contiguous() for tensor in experts[2:])
+    small = [None if tensor is None else tensor.contiguous() for tensor in experts[2:]]
     inputs = (x.contiguous(), weights.contiguous(), experts.up, experts.down, *small)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    arguments = (*inputs, expert_ids.contiguous(), rows, trains, *activation, pre_mul, backend)
     eager = not torch.compiler.is_compiling() and type(x) is Tensor
-    return (_Eager.apply if eager else _forward_op)(
-        *inputs, expert_ids.contiguous(), rows, trains, *activation, pre_mul, backend
-    )[0]
+    return _Eager.apply(*arguments) if eager else _forward_op(*arguments)[0]
 
 
 def _unpack(arguments: Sequence[Any], permutation: Permutation) -> tuple[Block, block.Run]:
@@ -47,6 +47,10 @@ def _unpack(arguments: Sequence[Any], permutation: Permutation) -> tuple[Block, 
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(replayed(_run_forward, arguments[: _COUNT + 1], arguments[_COUNT + 1 :]))
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
     up, (expert_ids, rows, keep_hidden) = arguments[2], arguments[_COUNT:-5]
     call, run = _unpack(arguments, sort.sort_pairs(expert_ids, up.shape[0], rows))
     y, hidden = block.forward(call, keep_hidden, run)
@@ -61,6 +65,10 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _backward(*arguments: Any) -> list[Tensor]:
     """Returns the wanted gradients alone."""
+    return list(replayed(_run_backward, arguments[:-6], (tuple(arguments[-6]), *arguments[-5:])))
+
+
+def _run_backward(*arguments: Any) -> list[Tensor]:
     expert_ids, hidden, *permutation, dy, wanted = arguments[_COUNT:-5]
     call, run = _unpack(arguments, Permutation(*permutation))
     names = [name for name, needed in zip(INPUTS, wanted, strict=True) if needed]
@@ -75,7 +83,7 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     expert_ids = None if inputs[INPUTS.index("down_bias")] is None else inputs[_COUNT]
-    kept = (None if name in _FORWARD_ONLY else tensor for name, tensor in zip(INPUTS, inputs, strict=False))
+    kept = [None if name in _FORWARD_ONLY else tensor for name, tensor in zip(INPUTS, inputs, strict=False)]
     ctx.save_for_backward(*kept, expert_ids, *output[1:])
     ctx.options = inputs[-5:]
     ctx.mark_non_differentiable(output[1])
@@ -88,7 +96,7 @@ def _differentiate(
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     grads = iter(backward(*ctx.saved_tensors, dy.contiguous(), list(ctx.needs_input_grad[:_COUNT]), *ctx.options))
-    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+    return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
 
 
 _forward_op = kernel_op(
@@ -110,10 +118,10 @@ class _Eager(torch.autograd.Function):
     """The same two functions without the dispatcher, which costs a small batch a quarter of its host time."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
         results = _forward(*arguments)
         _keep(ctx, arguments, results)
-        return results
+        return results[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable

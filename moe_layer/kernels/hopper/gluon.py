@@ -38,6 +38,12 @@ else:
         return buffer._reinterpret(DTYPE, SHAPE, LAYOUT)
 
 
+@jit
+def pinned(values):
+    """16-bit values, packed in pairs here and now. The compiler would keep what they were rounded from instead."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+
+
 __all__ = [
     "Descriptor",
     "arrive_after_copies",
@@ -47,6 +53,7 @@ __all__ = [
     "gl",
     "jit",
     "mbarrier",
+    "pinned",
     "reinterpret",
     "tma_load",
     "tma_store",

@@ -12,14 +12,13 @@ from moe_layer.kernels.gemm import Gemm, Plan, Tile, hidden_halves, kernel_name,
 from moe_layer.kernels.hopper.gluon import Descriptor, gl, jit
 from moe_layer.kernels.hopper.loader import load
 from moe_layer.kernels.hopper.multiplier import multiply
-from moe_layer.kernels.hopper.ring import SIDE, Ring, new_barriers, retire
+from moe_layer.kernels.hopper.queue import new_queue
+from moe_layer.kernels.hopper.ring import COPY_LAYOUT, PLAIN_LAYOUT, SIDE, Ring, new_barriers, retire
 from moe_layer.kernels.launch import Card, launch
 from moe_layer.kernels.rows import gather_rows
 
 _BLOCK_BYTES = 2 * 64 * 64
 _RESERVED = 3072  # barriers, FP8 scales, and the compiler's scratch
-_GATHER_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
-_SCALE_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 def can_run(gemm: Gemm) -> bool:
@@ -37,9 +36,7 @@ def run(gemm: Gemm, tile: Tile, card: Card) -> None:
         rows = gather_rows(gemm.a, gemm.extras.gather, gemm.top_k)
         gemm = gemm._replace(a=rows, extras=gemm.extras._replace(gather=None))
     plan, table = plan_for(gemm, tile, card, strip=64), table_for(gemm, tile)
-    programs = (table.shape[0] - 1) * plan.tiles_per_slot
-    if tile.schedule != "grid":
-        programs = min(programs, card.processors)
+    programs = min((table.shape[0] - 1) * plan.tiles_per_slot, card.processors)
     arguments = (*_described(gemm, plan), gemm.extras, table, plan, staging_blocks(tile, card))
     launch(_kernel, (programs,), gemm.a.device, *arguments, num_warps=4, maxnreg=168)
 
@@ -110,7 +107,7 @@ def _kernel(
     COPIES: gl.constexpr = GATHERED or PLAN.fp8  # whether the loader's threads copy, beside TMA
     A_BLOCKS: gl.constexpr = PLAN.stages * PLAN.block_m // SIDE
     if GATHERED:
-        a_blocks = gl.allocate_shared_memory(b.dtype, [A_BLOCKS, SIDE, SIDE], _GATHER_LAYOUT)
+        a_blocks = gl.allocate_shared_memory(b.dtype, [A_BLOCKS, SIDE, SIDE], COPY_LAYOUT)
     else:
         a_blocks = _new_blocks(a, A_BLOCKS)
     if PLAN.paired_columns and PLAN.b_transposed:
@@ -119,9 +116,9 @@ def _kernel(
         b_blocks = _new_blocks(b, PLAN.stages)
     full = new_barriers(PLAN.stages, 1 + 128 * COPIES)  # TMA's byte count, and each thread that copies
     empty = new_barriers(PLAN.stages, 1 if PLAN.schedule == "pingpong" else 2)
-    scales = gl.allocate_shared_memory(gl.float32, [PLAN.stages, PLAN.block_m], _SCALE_LAYOUT) if PLAN.fp8 else None
+    scales = gl.allocate_shared_memory(gl.float32, [PLAN.stages, PLAN.block_m], PLAIN_LAYOUT) if PLAN.fp8 else None
     ring = Ring(a_blocks, b_blocks, full, empty, scales)
-    turns = new_barriers(2, 1)
+    queue, turns = new_queue(), new_barriers(2, 1)
 
     if extras.scatter is not None:
         first_staging, second_staging = extras.scatter, extras.scatter
@@ -136,9 +133,9 @@ def _kernel(
     results = Results(out, gate, up, quantised)
     gl.warp_specialize(
         [
-            (multiply, (results, extras, table, ring, turns, first_staging, PLAN, 0)),
-            (multiply, (results, extras, table, ring, turns, second_staging, PLAN, 1)),
-            (load, (a, b, tail_a, tail_b, extras, table, ring, PLAN)),
+            (multiply, (results, extras, queue, ring, turns, first_staging, PLAN, 0)),
+            (multiply, (results, extras, queue, ring, turns, second_staging, PLAN, 1)),
+            (load, (a, b, tail_a, tail_b, extras, table, queue, ring, PLAN)),
         ],
         [4, 4 if COPIES else 1],
         [224, 56] if COPIES else [232, 40],
@@ -146,6 +143,8 @@ def _kernel(
     retire(full)
     retire(empty)
     retire(turns)
+    retire(queue.posted)
+    retire(queue.taken)
 
 
 @jit

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from moe_layer.kernels.hopper.gluon import gl, jit, mbarrier, reinterpret
 
 SIDE = gl.constexpr(64)  # a warp group's rows per instruction, a step's depth, and a strip's columns
+COPY_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _FP8_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8, rank=2))
 
 
@@ -38,23 +40,50 @@ def retire(barriers):
 
 
 @jit
+def _stage_of(step, PLAN: gl.constexpr):
+    """And the phase. Unsigned, because that divides in fewer instructions."""
+    step = gl.cast(step, gl.uint32)
+    return (step % PLAN.stages).to(gl.int32), (step // PLAN.stages & 1).to(gl.int32)
+
+
+@jit
 def wait_until_full(ring, step, PLAN: gl.constexpr):
     """Returns the step's stage, as its twin does."""
-    stage = step % PLAN.stages
-    mbarrier.wait(ring.full.index(stage), step // PLAN.stages & 1)
+    stage, phase = _stage_of(step, PLAN)
+    mbarrier.wait(ring.full.index(stage), phase)
     return stage
 
 
 @jit
 def wait_until_empty(ring, step, PLAN: gl.constexpr):
-    stage = step % PLAN.stages
-    mbarrier.wait(ring.empty.index(stage), (step // PLAN.stages & 1) ^ 1)
+    stage, phase = _stage_of(step, PLAN)
+    mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     return stage
+
+
+@jit
+def release(ring, step, PLAN: gl.constexpr):
+    mbarrier.arrive(ring.empty.index(_stage_of(step, PLAN)[0]))
 
 
 @jit
 def a_block(ring, stage, part, PLAN: gl.constexpr):
     return ring.a.index(stage * (PLAN.block_m // SIDE) + part)
+
+
+@jit
+def a_stage(ring, stage, PLAN: gl.constexpr):
+    """All of a stage's blocks as one matrix: they lie side by side in a weight gradient, else one below the other."""
+    ROWS: gl.constexpr = SIDE if PLAN.kind == "weight_grad" else PLAN.block_m
+    SHAPE: gl.constexpr = [PLAN.stages, ROWS, PLAN.block_m * SIDE // ROWS]
+    return reinterpret(ring.a, ring.a.dtype, SHAPE, COPY_LAYOUT).index(stage)
+
+
+@jit
+def by_rows(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Row and column numbers, laid out so that eight threads move 16 bytes each of one row."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
 
 
 @jit

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from moe_layer.kernels.epilogue import result_at
-from moe_layer.kernels.hopper.gluon import barrier, fence_async_shared, gl, jit, mbarrier, tma_store, tma_store_wait
-from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, wait_until_full
+from moe_layer.kernels.hopper.gluon import barrier, fence_async_shared, gl, jit, pinned, tma_store, tma_store_wait
+from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, by_rows, release, wait_until_full
 
-_ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_HELD = gl.constexpr(4)  # strips, of 16 registers each
 
 
 class Staging(NamedTuple):
@@ -21,26 +21,39 @@ def store(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.con
     if isinstance(result, gl.tensor):
         _scatter(result, value, patch, column, sink.blocks, PLAN)
     else:
-        COUNT: gl.constexpr = sink.blocks.shape[0]
-        block = sink.blocks.index(sink.stores % COUNT)
-        if value.dtype == gl.float8e4nv:
-            matrix = as_fp8(block, [SIDE, 2 * SIDE])
-        else:
-            value, matrix = value.to(result.dtype), as_matrix(block, SIDE, SIDE)
-        tma_store_wait(COUNT - 1)
-        (matrix.permute((1, 0)) if PLAN.out_transposed else matrix).store(value)
-        fence_async_shared()
-        tma_store(result, result_at(patch, column, PLAN), block)
-    return Staging(sink.blocks, sink.stores + 1)
+        value = value if value.dtype == gl.float8e4nv else value.to(result.dtype)
+        sink = send(sink, result, value, result_at(patch, column, PLAN), PLAN)
+    return sink
+
+
+@jit
+def hold(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.constexpr):
+    """Keeps the last few strips in registers. This sink is a `Staging`, then `send`'s arguments for each of them."""
+    strip = (result, pinned(value.to(result.dtype)), result_at(patch, column, PLAN))
+    if len(sink) > _HELD:
+        sink = (send(sink[0], *sink[1], PLAN),) + sink[2:]
+    return sink + (strip,)
+
+
+@jit
+def send(staging, descriptor, value, coordinates, PLAN: gl.constexpr):
+    COUNT: gl.constexpr = staging.blocks.shape[0]
+    block = staging.blocks.index(staging.stores % COUNT)
+    matrix = as_fp8(block, [SIDE, 2 * SIDE]) if value.dtype == gl.float8e4nv else as_matrix(block, SIDE, SIDE)
+    tma_store_wait(COUNT - 1)
+    (matrix.permute((1, 0)) if PLAN.out_transposed else matrix).store(value)
+    fence_async_shared()
+    tma_store(descriptor, coordinates, block)
+    return Staging(staging.blocks, staging.stores + 1)
 
 
 @jit
 def _scatter(result, value, patch, column, scatter, PLAN: gl.constexpr):
     """Hopper's TMA cannot scatter, so threads write the rows. These kernels have the indices for staging."""
-    rows = patch.top + gl.arange(0, SIDE, gl.SliceLayout(1, _ROW_LAYOUT))
-    targets = gl.load(scatter + rows, rows < patch.end, -1)
-    columns = gl.arange(0, SIDE, gl.SliceLayout(0, _ROW_LAYOUT))[None, :]
-    value = gl.convert_layout(value.to(result.dtype.element_ty), _ROW_LAYOUT)
+    rows, columns = by_rows(SIDE, SIDE)
+    targets = gl.load(scatter + patch.top + rows, patch.top + rows < patch.end, -1)
+    value = gl.convert_layout(value.to(result.dtype.element_ty), rows.type.layout.parent)
+    columns = columns[None, :]
     inside = (targets >= 0)[:, None] & (columns // 8 < (PLAN.width - column) // 8)
     gl.store(result + targets.to(gl.int64)[:, None] * PLAN.width + columns + column, value, inside)
 
@@ -64,5 +77,5 @@ def take_saved(saved, step, like, PLAN: gl.constexpr):
     stage = wait_until_full(saved.ring, step, PLAN)
     values = a_block(saved.ring, stage, saved.part, PLAN).load(like.type.layout)
     barrier()  # one thread speaks for all four warps
-    mbarrier.arrive(saved.ring.empty.index(stage))
+    release(saved.ring, step, PLAN)
     return values.to(gl.float32)

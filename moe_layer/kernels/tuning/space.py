@@ -9,7 +9,6 @@ from moe_layer.kernels.launch import Card, cdiv
 
 # Rows and columns that keep a multiplier's accumulator within 128 registers a thread.
 _HOPPER_BLOCKS = {
-    "grid": {(128, 128), (128, 256), (256, 128)},
     "cooperative": {(128, 128), (128, 256), (256, 128)},
     "pingpong": {(64, 128), (64, 256), (128, 128)},
 }
@@ -90,7 +89,7 @@ def estimated_cycles(backend: str, tile: Tile, shape: Shape, sizes: list[int], c
     step = max(compute, load, latency / max(tile.stages - 1, 1)) + load / 4 + 20  # loads also cost power
     traffic = {"activate": 1.5, "activation_grad": 5}.get(shape.kind, 1)
     store = traffic * tile.block_m * tile.block_n * itemsize / stored_per_cycle
-    exposed = {"pingpong": 0.1, "cooperative": 0.5, "flat": 0.5}.get(tile.schedule, 1.0)
+    exposed = {"pingpong": 0.1, "cooperative": 0.2 if tile.block_m == 128 else 0.5, "flat": 0.5}.get(tile.schedule, 1.0)
     per_tile = steps / tiles * step + store * exposed
     copy = 2 * sum(sizes) * shape.a_width * itemsize / (16 * card.processors) if backend == "hopper" and tile.tma else 0
     return cdiv(tiles, card.processors) * per_tile + copy
