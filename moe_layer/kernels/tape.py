@@ -6,6 +6,7 @@ uses torch's dispatch modes.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,6 +21,7 @@ from moe_layer.kernels.launch import listening
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
+_recording = threading.Lock()  # a dispatch mode saves and restores flags that all threads share
 
 Template = Callable[[Any], Any]  # from the slots' tensors, or from their addresses, to an argument
 
@@ -66,7 +68,7 @@ def ops_are_watched() -> bool:
 def record(function: Callable[[], Sequence[Tensor]], inputs: list[Tensor]) -> tuple[Sequence[Tensor], Tape | None]:
     """The function's results, and its tape unless it did something that a tape cannot hold."""
     recorder = _Recorder(inputs)
-    with recorder, listening(recorder.note_launch):
+    with _recording, recorder, listening(recorder.note_launch):
         results = function()
     return results, recorder.finish(results)
 
@@ -82,13 +84,15 @@ class _Address(int):
 class _Slot(NamedTuple):
     start: int
     end: int
-    layout: tuple[Any, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Slot":
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         length = (last + 1) * tensor.itemsize if tensor.numel() else 0
-        return cls(tensor.data_ptr(), tensor.data_ptr() + length, (tensor.shape, tensor.stride(), tensor.dtype))
+        return cls(tensor.data_ptr(), tensor.data_ptr() + length, tensor.shape, tensor.stride(), tensor.dtype)
 
 
 class _Recorder(TorchDispatchMode):
@@ -111,7 +115,7 @@ class _Recorder(TorchDispatchMode):
             elif not (op.is_view and _shares_storage(result, arguments[0])):
                 if not isinstance(result, Tensor) or any(isinstance(value, Tensor) for value in options.values()):
                     raise _Unrecordable
-                fill = self._template(arguments, self._whole) or (lambda _: arguments)
+                fill = self._template(arguments, self._tensor) or (lambda _: arguments)
                 self._fill_slot(result, lambda tensors: op(*fill(tensors), **options))
         return result
 
@@ -125,6 +129,8 @@ class _Recorder(TorchDispatchMode):
     def finish(self, results: Sequence[Tensor]) -> Tape | None:
         with self._noting():
             kept = [self._slot_of(result) for result in results]
+            if [self._slots[slot] for slot in kept] != list(map(_Slot.of, results)):  # a view
+                raise _Unrecordable
         if self._failed:
             return None
         finished: list[list[int]] = [[] for _ in self._steps]
@@ -161,27 +167,25 @@ class _Recorder(TorchDispatchMode):
             return None
         return lambda slots: tuple([each(slots) if each else item for each, item in zip(templates, fixed, strict=True)])
 
-    def _whole(self, tensor: Tensor) -> Template:
-        slot = self._use(self._slot_of(tensor))
-        return lambda tensors: tensors[slot]
+    def _tensor(self, tensor: Tensor) -> Template:
+        slot, shape, strides = self._use(self._slot_of(tensor)), tensor.shape, tensor.stride()
+        if self._slots[slot] == _Slot.of(tensor):
+            return lambda tensors: tensors[slot]
+        if self._slots[slot].dtype != tensor.dtype:
+            raise _Unrecordable
+        offset = (tensor.data_ptr() - self._slots[slot].start) // tensor.itemsize
+        return lambda tensors: tensors[slot].as_strided(shape, strides, tensors[slot].storage_offset() + offset)
 
     def _pointer(self, tensor: Tensor) -> Template:
-        address = tensor.data_ptr()
-        slot = self._use(self._newest(lambda slot: slot.start <= address < slot.end))
-        offset = address - self._slots[slot].start
+        slot = self._use(self._slot_of(tensor))
+        offset = tensor.data_ptr() - self._slots[slot].start
         return lambda addresses: addresses[slot] + offset
 
     def _slot_of(self, tensor: Tensor) -> int:
+        """The newest that holds it, because the allocator hands a freed tensor's memory out again."""
         wanted = _Slot.of(tensor)
-        number = self._newest(lambda slot: slot == wanted or slot.start <= wanted.start < slot.end)
-        if self._slots[number] != wanted:  # a view
-            raise _Unrecordable
-        return number
-
-    def _newest(self, fits: Callable[[_Slot], bool]) -> int:
-        """Newest, because the allocator hands a freed tensor's memory out again."""
-        for number in reversed(range(len(self._slots))):
-            if fits(self._slots[number]):
+        for number, slot in reversed(list(enumerate(self._slots))):
+            if slot == wanted or slot.start <= wanted.start < slot.end:
                 return number
         raise _Unrecordable
 

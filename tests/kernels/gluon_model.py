@@ -20,6 +20,7 @@ from triton.tools import tensor_descriptor
 _DTYPES = {np.float16: tl.float16, np.float32: tl.float32, np.int32: tl.int32}
 _random = random.Random(0)
 _in_flight = []  # loads, which finish in any order
+slow_loads = False  # if set, one finishes only when every group of warps waits, and the newest first
 live_barriers = set()
 _mine = threading.local()
 _scheduler = threading.Semaphore(0)
@@ -121,11 +122,11 @@ def _warp_specialize(partitions, warps, registers):
     while running and not errors:
         ready = [state for state in running if state.ready()]
         assert ready or _in_flight, "deadlock"
-        if ready and (not _in_flight or _random.random() < 0.5):
+        if ready and (not _in_flight or slow_loads or _random.random() < 0.5):
             _random.choice(ready).turn.release()
             _scheduler.acquire()
         else:
-            _in_flight.pop(_random.randrange(len(_in_flight)))()
+            _in_flight.pop(-1 if slow_loads else _random.randrange(len(_in_flight)))()
     if errors:
         raise errors[0]
     assert not _in_flight, "the program ends with loads in flight"

@@ -23,11 +23,10 @@ received = []
 
 def install_driver():
     c_launcher = functools.partial(lambda *arguments: received.append(plain(arguments)))
-    encode = lambda *fields: repr(fields)  # noqa: E731
     utils = SimpleNamespace(
         launch=c_launcher,
-        fill_tma_descriptor=encode,
-        fill_tma_descriptor_tiled=encode,
+        fill_tma_descriptor=lambda *fields: fields,
+        fill_tma_descriptor_tiled=lambda *fields: fields,
         build_signature_metadata=repr,
         get_device_properties=lambda device: {"max_shared_mem": CARD.shared_memory},
         load_binary=lambda name, binary, *_: (1, hash(binary), 0, 0, 1024),
@@ -84,19 +83,31 @@ def whole_buffers(arguments):
     return list({id(base): base for base in bases}.values())
 
 
+def moved(value, buffers, others):
+    """`value`, with each address in a buffer taken to the same place in its other."""
+    if isinstance(value, list):
+        return [moved(item, buffers, others) for item in value]
+    for buffer, other in zip(buffers, others, strict=True):
+        if type(value) is int and 0 <= value - buffer.data_ptr() < buffer.nbytes:
+            return value - buffer.data_ptr() + other.data_ptr()
+    return value
+
+
 def main():
     install_driver()
     calls, kernels, by_triton = launches(), set(), []
     run = triton.runtime.JITFunction.run
     for kernel, grid, arguments, options in calls * 2:
+        ours = functools.partial(launching.launch, kernel, grid, CPU, *arguments, **options)
         kernels.add(kernel[grid](*arguments, **options))
         triton.runtime.JITFunction.run = lambda *args, **kwargs: by_triton.append(None) or run(*args, **kwargs)
-        ours = functools.partial(launching.launch, kernel, grid, CPU, *arguments, **options)
         ours()
-        _, recording = tape.record(lambda: ours() or [], whole_buffers(arguments))  # noqa: B023
-        recording.play(whole_buffers(arguments))
         triton.runtime.JITFunction.run = run
-        assert received[1:] == received[:1] * 3, kernel
+        buffers = whole_buffers(arguments)
+        _, recording = tape.record(lambda: ours() or [], buffers)  # noqa: B023
+        others = [buffer.clone() for buffer in buffers]
+        recording.play(others)
+        assert received[1:] == [received[0], received[0], moved(received[0], buffers, others)], kernel
         received.clear()
     assert len(kernels) <= len(by_triton) <= len(kernels) + 5 < len(calls), "token counts must not take the slow way"
     print(*{kernel.name for kernel in kernels})

@@ -21,8 +21,9 @@ from tests.test_fused_experts import VARIANTS
 tl = pytest.importorskip("triton.language")
 
 from moe_layer import ops  # noqa: E402
-from moe_layer.kernels import hopper  # noqa: E402
+from moe_layer.kernels import hopper, products  # noqa: E402
 from moe_layer.kernels.gemm import Tile  # noqa: E402
+from moe_layer.kernels.launch import card_of  # noqa: E402
 from tests.kernels import gluon_model  # noqa: E402
 from tests.kernels.test_tuning import use_where_legal  # noqa: E402
 
@@ -70,8 +71,12 @@ def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=200, I=72, E=6, ids=ids))
 
 
-def test_weight_gradients_take_a_last_step_of_any_length():
-    ids = ids_with_group_sizes([64 + rows for rows in (16, 17, 32, 33, 48, 49)])
+@pytest.mark.parametrize("tile", TILES)
+def test_weight_gradients_take_a_last_step_of_any_length_though_loads_overtake_it(tile, monkeypatch):
+    use_where_legal(TILES[tile], monkeypatch)
+    monkeypatch.setattr(gluon_model, "slow_loads", True)
+    monkeypatch.setattr(products, "card_of", lambda device: card_of(device)._replace(processors=1))
+    ids = ids_with_group_sizes([128 + rows for rows in (16, 17, 32, 33, 48, 49)])
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=16, I=16, E=6, ids=ids.view(-1, 1)))
 
 

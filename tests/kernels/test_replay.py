@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer import fused_experts
-from tests.cases import Target, assert_close, make_inputs, needs_interpreter, on_gpu, output_and_gradients
+from moe_layer.kernels.spec import Adapter
+from tests.cases import Target, assert_close, make_inputs, needs_hopper, needs_interpreter, on_gpu, output_and_gradients
 from tests.test_fused_experts import VARIANTS
 
 pytest.importorskip("triton")
@@ -20,6 +21,7 @@ from moe_layer.bench.timing import peak_memory
 from moe_layer.kernels import products, relaunch, replay, tape
 
 INTERPRETED = Target("triton", "cpu", torch.float16)
+KINDS = VARIANTS | {"adapter": {"rank": 4, "transposed": True}}
 SMALL = (9, 16, 16, 2)
 
 
@@ -85,35 +87,60 @@ def assert_same_without_tapes(target, inputs):
     assert_close(got, step(target, inputs, dy), 0)
 
 
+def inputs_for(target, variant, *sizes):
+    options = dict(KINDS[variant])
+    rank = options.pop("rank", 0)
+    inputs = make_inputs(target, *sizes, **options)
+    if rank:
+        E, width, H = inputs["gate_up_proj"].mT.shape
+        shapes = ((rank, H), (width, rank), (rank, width // 2), (H, rank))
+        inputs["adapter"] = Adapter(*(torch.randn(E, *shape).to(inputs["x"].detach()) / 8 for shape in shapes))
+    return inputs
+
+
 def assert_replay_changes_nothing(target, plays, variant, *sizes):
-    recorded, played = (make_inputs(target, *sizes, **VARIANTS[variant]) for _ in range(2))
+    recorded, played = (inputs_for(target, variant, *sizes) for _ in range(2))
     step(target, recorded)
     assert_same_without_tapes(target, played)
-    assert len(plays) == (1 if variant == "pre_mul-bias" else 2)  # its backward gives a torch op a view
+    assert len(plays) == 2
 
 
 @pytest.mark.gpu
 @on_gpu
 class TestOnTheGpu:
-    @pytest.mark.parametrize("variant", VARIANTS)
+    @pytest.mark.parametrize("variant", KINDS)
     def test_variants(self, target, variant, plays):
         assert_replay_changes_nothing(target, plays, variant)
 
-    def test_the_same_addresses_with_new_values_on_another_stream_and_in_a_graph(self, target, plays):
+    @pytest.mark.parametrize("warm_up_steps", [1, 2], ids=["recorded in the capture", "played in the capture"])
+    def test_in_a_graph_and_on_new_values_at_the_same_addresses(self, target, warm_up_steps, plays, monkeypatch):
+        monkeypatch.setattr(replay, "RECORDED_CALL", 2)
         inputs = make_inputs(target)
         dy = torch.randn_like(inputs["x"])
-        step(target, inputs, dy), step(target, inputs, dy)
+        for _ in range(warm_up_steps):
+            step(target, inputs, dy)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             captured = step(target, inputs, dy)
+        step(target, inputs, dy)
         inputs["expert_ids"].random_(-1, 4)
         graph.replay()
         again = step(target, inputs, dy)
-        assert len(plays) == 6
+        assert len(plays) == 2 * (warm_up_steps + 1)
         replay.history_of.cache_clear()
         want = step(target, inputs, dy)
         assert_close(captured, want, 0)
         assert_close(again, want, 0)
+
+    def test_as_a_compiled_op(self, target, plays):
+        compiled = torch.compile(fused_experts, fullgraph=True)
+        for _ in range(3):
+            inputs = make_inputs(target) | {"backend": target.backend}
+            dy = torch.randn_like(inputs["x"])
+            got = output_and_gradients(compiled, inputs, dy)
+        assert len(plays) >= 2
+        replay.history_of.cache_clear()
+        assert_close(got, step(target, inputs, dy), 0)
 
     def test_buffers_are_freed_as_early(self, target, plays):
         inputs, device = make_inputs(target, 4096), torch.device("cuda", 0)
@@ -122,10 +149,20 @@ class TestOnTheGpu:
         assert len(plays) == 2
 
 
+@pytest.mark.gpu
+@needs_hopper
+def test_fp8(plays):
+    target = Target("hopper", "cuda", torch.bfloat16)
+    recorded, played = (make_inputs(target, fp8=True) for _ in range(2))
+    step(target, recorded)
+    assert_same_without_tapes(target, played)
+    assert len(plays) == 2
+
+
 @needs_interpreter
 @pytest.mark.usefixtures("interpreted_launcher")
 class TestInTheInterpreter:
-    @pytest.mark.parametrize("variant", VARIANTS)
+    @pytest.mark.parametrize("variant", KINDS)
     def test_variants(self, variant, plays):
         assert_replay_changes_nothing(INTERPRETED, plays, variant, *SMALL)
 

@@ -39,7 +39,8 @@ def main_loop(
 
     The first step stands apart. If zeros could bypass it, ptxas would wait for every instruction's result.
     """
-    SHORT_END: gl.constexpr = PLAN.kind == "weight_grad" and PARTS == 1
+    # Not in ping-pong: the other multiplier must not start until all of this one's steps have arrived.
+    SHORT_END: gl.constexpr = PLAN.kind == "weight_grad" and PARTS == 1 and PLAN.schedule != "pingpong"
     end = first_step + gl.maximum((depth + (_INSTRUCTION_DEPTH if SHORT_END else SIDE) - 1) // SIDE, 1)
     stage, b = _operands(ring, first_step, GATHERED, PLAN)
     upper = warpgroup_mma(_a_operand(ring, stage, FIRST, PLAN), b, zero_product(PLAN), use_acc=False, is_async=True)
