@@ -49,7 +49,7 @@ def main_loop(
         lower = warpgroup_mma(a, b, zero_product(PLAN), use_acc=False, is_async=True)
 
     staging, start = held[0], first_step + 1
-    for i in gl.static_range(1, max(len(held), 2)):
+    for i in gl.static_range(1, max(len(held), 2)):  # in a plain loop, Triton 3.6 would lose the updates of `start`
         if i < len(held):
             staging = send(staging, *held[i], PLAN)
         stop = gl.minimum(start + 1, end) if i + 1 < len(held) else end
