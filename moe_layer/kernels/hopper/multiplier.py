@@ -105,7 +105,8 @@ def _pass_on(ring, first_step, steps, PLAN: gl.constexpr):
 def _rows_of(work, part, PLAN: gl.constexpr):
     """The first row of a block of the tile, and the end of the rows that the tile may write."""
     top = work.m * PLAN.block_m + part * SIDE + (0 if PLAN.kind == "weight_grad" else work.start)
-    return top, PLAN.a_width if PLAN.kind == "weight_grad" else work.end
+    end = PLAN.a_width if PLAN.kind == "weight_grad" else work.end
+    return top, end
 
 
 @jit
