@@ -78,15 +78,15 @@ def _hopper_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it needs an H100, H200 or another sm_90 GPU, and the tensors are on {device}"
     if dtype == torch.float32:
         return "it takes bfloat16 or float16, got float32"
-    if not knows_this_triton():
+    if triton_release() not in KNOWN_TRITONS:
         return f"the Hopper kernels are written for Triton {', '.join(KNOWN_TRITONS)}, got {triton.__version__}"
     return None
 
 
-def knows_this_triton() -> bool:
+def triton_release() -> str:
     import triton
 
-    return ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITONS
+    return ".".join(triton.__version__.split(".")[:2])
 
 
 def _is_hopper(device: torch.device) -> bool:

@@ -15,9 +15,10 @@ import torch
 import triton
 from torch import Tensor
 
-from moe_layer.backends import knows_this_triton
+from moe_layer.backends import KNOWN_TRITONS, triton_release
 
-_POSSIBLE = knows_this_triton() and not torch.version.hip  # on AMD, Triton specialises on storage sizes too
+# On AMD, Triton specialises on storage sizes too.
+_POSSIBLE = triton_release() in KNOWN_TRITONS and not torch.version.hip
 _compiled: dict[tuple[Any, ...], Any] = {}
 _free_positions: dict[Any, list[int]] = {}  # of each kernel's integers that are not specialised on
 _caught = threading.local()

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from moe_layer import cli, fused_experts
+from moe_layer.backends import triton_release
 from moe_layer.kernels import products, tiles
 from moe_layer.kernels.gemm import Shape, Tile
 from moe_layer.kernels.launch import card_of
@@ -94,7 +95,7 @@ def test_format_version_1_opens():
     shape = {"kind": "linear", "dtype": "bfloat16", "a_width": 768, "columns": 2048, "gathered": False, "load": 0}
     tile = {"block_m": 64, "block_n": 128, "block_k": 64, "warps": 4, "stages": 3}
     tile |= {"schedule": "persistent", "tma": False, "band": 2}
-    document = {"format_version": 1, "card": "H100", "triton": store._triton_release()}
+    document = {"format_version": 1, "card": "H100", "triton": triton_release()}
     document["tiles"] = [{"backend": "triton", "shape": shape, "tile": tile}]
     store.path_for(H100).write_text(json.dumps(document))
     assert store.load(H100) == {("triton", SHAPE): TILE}

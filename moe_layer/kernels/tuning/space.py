@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from moe_layer.kernels import portable
-from moe_layer.kernels.gemm import Shape, Tile
+from moe_layer.kernels.gemm import PART_WIDTH, Shape, Tile
 from moe_layer.kernels.launch import Card, cdiv
 
 # Rows and columns that keep a multiplier's accumulator within 128 registers a thread.
@@ -48,7 +48,7 @@ def is_legal(backend: str, tile: Tile, shape: Shape, card: Card) -> bool:
     return (
         tile.schedule in portable.SCHEDULES
         and all(block in (32, 64, 128, 256) for block in blocks)
-        and tile.block_n >= min(64, shape.columns)  # see gemm.scale_parts
+        and tile.block_n >= min(PART_WIDTH.value, shape.columns)
         and tile.warps in (2, 4, 8, 16)
         and tile.block_m * tile.block_n <= 128 * 32 * tile.warps
         and (card.has_tma or not tile.tma)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
+from moe_layer.backends import triton_release
 from moe_layer.kernels.gemm import Shape, Tile
 from moe_layer.kernels.launch import Card
 from moe_layer.kernels.tuning.space import is_legal
@@ -51,7 +51,7 @@ def save(card: Card, winners: Winners) -> Path:
         {"backend": backend, "shape": shape._asdict() | {"dtype": str(shape.dtype)[6:]}, "tile": tile._asdict()}
         for (backend, shape), tile in winners.items()
     ]
-    document = {"format_version": FORMAT_VERSION, "card": card.name, "triton": _triton_release(), "tiles": entries}
+    document = {"format_version": FORMAT_VERSION, "card": card.name, "triton": triton_release(), "tiles": entries}
     draft = path.with_suffix(f".{os.getpid()}.tmp")
     draft.write_text(json.dumps(document, indent=1) + "\n")
     return draft.replace(path)
@@ -62,7 +62,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 def _parse(path: Path, card: Card) -> Winners:
     document = json.loads(path.read_bytes())
-    for field, expected in (("format_version", FORMAT_VERSION), ("card", card.name), ("triton", _triton_release())):
+    for field, expected in (("format_version", FORMAT_VERSION), ("card", card.name), ("triton", triton_release())):
         if document[field] != expected:
             raise ValueError(f"it is for {field} {document[field]}, and this is {expected}")
     winners = {}
@@ -82,7 +82,3 @@ def _typed(kind: Any, fields: dict[str, Any]) -> Any:
         if type(fields[name]) is not expected:
             raise TypeError(f"{name} is {fields[name]!r}")
     return value
-
-
-def _triton_release() -> str:
-    return ".".join(triton.__version__.split(".")[:2])
