@@ -50,9 +50,7 @@ def _load_along_rows(a, b, gather, scales, work, ring, step, PLAN: gl.constexpr)
     for first in range(0, PLAN.a_width, UNROLL * SIDE):
         for i in gl.static_range(UNROLL):
             k = first + i * SIDE
-            stage = wait_until_empty(ring, step, PLAN)
-            full = ring.full.index(stage)
-            mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
+            stage, full = _claim_stage(ring, step, COPIED, PLAN)
             _load_weights(b, work, k, full, ring.b.index(stage), PLAN)
             if COPIED:
                 _copy(a_stage(ring, stage, PLAN), sources + first + i * SIDE, index, columns, k, PLAN.a_width, SIDE)
@@ -80,9 +78,7 @@ def _load_down_rows(a, b, gather, work, ring, step, PLAN: gl.constexpr):
         if COPIED:
             index, upcoming = upcoming, _indices(gather, top + SIDE, work.end, rows)
             sources = _rows_at(first_row, index, PLAN.top_k, PLAN.a_width)
-        stage = wait_until_empty(ring, step, PLAN)
-        full = ring.full.index(stage)
-        mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
+        stage, full = _claim_stage(ring, step, COPIED, PLAN)
         tma_load(b, ragged_at(top, work.end, work.n * PLAN.block_n), full, ring.b.index(stage))
         if COPIED:
             _copy(a_stage(ring, stage, PLAN), sources, index, columns, left, PLAN.a_width, PLAN.block_m)
@@ -109,6 +105,15 @@ def _load_saved(saved, work, ring, step, PLAN: gl.constexpr):
             arrive_after_copies(ring.full.index(stage), increment_count=False)
             step += 1
     return step
+
+
+@jit
+def _claim_stage(ring, step, COPIED: gl.constexpr, PLAN: gl.constexpr):
+    """The step's stage once it is free, and its barrier, told how many bytes TMA will bring."""
+    stage = wait_until_empty(ring, step, PLAN)
+    full = ring.full.index(stage)
+    mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
+    return stage, full
 
 
 @jit

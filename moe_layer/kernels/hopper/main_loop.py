@@ -11,7 +11,7 @@ from moe_layer.kernels.hopper.gluon import (
     warpgroup_mma_wait,
 )
 from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, release, wait_until_full
-from moe_layer.kernels.hopper.strips import send
+from moe_layer.kernels.hopper.strips import Staging, send
 
 _INSTRUCTION_DEPTH = gl.constexpr(16)
 
@@ -34,8 +34,8 @@ def main_loop(
     PARTS: gl.constexpr,
     PLAN: gl.constexpr,
 ):
-    """Returns a product for each of PARTS blocks of rows, and the `Staging`. `held` is that and the last tile's
-    strips, one of which leaves after each of the first steps. In ping-pong, `next_turn` wakes the other multiplier.
+    """Returns a product for each of PARTS blocks of rows, and the count of stores. `held` is a `Staging` and the last
+    tile's strips, one of which leaves after each of the first steps. In ping-pong, `next_turn` wakes the other side.
 
     The first step stands apart. If zeros could bypass it, ptxas would wait for every instruction's result.
     """
@@ -48,11 +48,13 @@ def main_loop(
         a = _a_operand(ring, stage, FIRST + 1, PLAN)
         lower = warpgroup_mma(a, b, zero_product(PLAN), use_acc=False, is_async=True)
 
-    staging, start = held[0], first_step + 1
-    for i in gl.static_range(1, max(len(held), 2)):  # in a plain loop, Triton 3.6 would lose the updates of `start`
-        if i < len(held):
-            staging = send(staging, *held[i], PLAN)
-        stop = gl.minimum(start + 1, end) if i + 1 < len(held) else end
+    blocks, stores = held[0].blocks, held[0].stores
+    for i in range(1, max(len(held), 2)):  # unrolled, it would double the time that compiling takes
+        for strip in gl.static_range(1, len(held)):
+            if i == strip:
+                stores = send(Staging(blocks, stores), *held[strip], PLAN).stores
+        start = gl.minimum(first_step + i, end)  # not carried over: Triton 3.6 would lose its updates
+        stop = gl.where(i + 1 < len(held), gl.minimum(start + 1, end), end)
         for step in range(start, stop):
             stage, b = _operands(ring, step, GATHERED, PLAN)
             upper = warpgroup_mma(_a_operand(ring, stage, FIRST, PLAN), b, upper, is_async=True)
@@ -63,7 +65,6 @@ def main_loop(
             else:
                 upper = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(upper,)))
             release(ring, step - 1, PLAN)
-        start = stop
 
     if PLAN.schedule == "pingpong":
         mbarrier.arrive(next_turn)
@@ -71,7 +72,7 @@ def main_loop(
     release(ring, end - 1, PLAN)
     if SHORT_END:
         products = (_short_step(products[0], ring, end, depth - (end - first_step) * SIDE, GATHERED, FIRST, PLAN),)
-    return products, staging
+    return products, stores
 
 
 @jit

@@ -10,12 +10,13 @@ from moe_layer.kernels.hopper.main_loop import main_loop, scaled_loop, zero_prod
 from moe_layer.kernels.hopper.queue import take
 from moe_layer.kernels.hopper.ring import SIDE, release, wait_until_full
 from moe_layer.kernels.hopper.strips import Saved, Staging, hold, send, step_of_saved, store, take_saved
+from moe_layer.kernels.schedule import Work
 
 
 @jit
 def multiply(results, extras, queue, ring, turns, blocks, PLAN: gl.constexpr, ME: gl.constexpr):
-    # Holding strips back takes registers, which FP8's partial sums and the saved product's strips need.
-    spare_registers: gl.constexpr = not PLAN.fp8 and PLAN.kind != "activation_grad"
+    # Holding strips back takes registers, which FP8's partial sums and the activations need.
+    spare_registers: gl.constexpr = not PLAN.fp8 and (PLAN.kind == "linear" or PLAN.kind == "weight_grad")
     if PLAN.schedule == "cooperative" and PLAN.block_m == 2 * SIDE and spare_registers and extras.scatter is None:
         _store_during_next_tile(results, extras, queue, ring, blocks, PLAN, ME)
     else:
@@ -26,15 +27,17 @@ def multiply(results, extras, queue, ring, turns, blocks, PLAN: gl.constexpr, ME
 @jit
 def _store_during_next_tile(results, extras, queue, ring, blocks, PLAN: gl.constexpr, ME: gl.constexpr):
     """A rounded result takes half the registers that its product did, and waits there while the next tile starts."""
-    work, number = take(queue, 0), 0
-    product, stores, step = _next_product(work, extras, ring, 0, (Staging(blocks, number),), PLAN, ME)
+    zero = gl.to_tensor(0)
+    work = Work(zero, zero, zero, zero + PLAN.m_tiles, zero)  # a tile with no rows, whose stores are clipped
+    product = zero_product(PLAN)
+    number, stores, step = 0, 0, 0
     while work.expert >= 0:
         strips = to_strips(product, PLAN)
         patch = _patch_of(strips, work, ME, extras, PLAN)
         held = finish(strips, patch, results, extras, (Staging(blocks, stores),), None, PLAN, hold, None, None)
-        number += 1
         work = take(queue, number)
         product, stores, step = _next_product(work, extras, ring, step, held, PLAN, ME)
+        number += 1
 
 
 @jit
@@ -43,8 +46,8 @@ def _next_product(work, extras, ring, step, held, PLAN: gl.constexpr, ME: gl.con
     steps = gl.where(work.expert >= 0, _steps_of(work, PLAN), 0)
     if work.expert >= 0 and _has_rows(work, ME, PLAN):
         depth = _depth_of(work, PLAN)
-        products, staging = main_loop(ring, step, depth, held, None, extras.gather is not None, ME, 1, PLAN)
-        product, stores = products[0], staging.stores
+        products, stores = main_loop(ring, step, depth, held, None, extras.gather is not None, ME, 1, PLAN)
+        product = products[0]
     else:
         _pass_on(ring, step, steps, PLAN)
         staging = held[0]

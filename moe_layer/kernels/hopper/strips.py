@@ -6,8 +6,6 @@ from moe_layer.kernels.epilogue import result_at
 from moe_layer.kernels.hopper.gluon import barrier, fence_async_shared, gl, jit, pinned, tma_store, tma_store_wait
 from moe_layer.kernels.hopper.ring import SIDE, a_block, as_fp8, as_matrix, by_rows, release, wait_until_full
 
-_HELD = gl.constexpr(4)  # strips, of 16 registers each
-
 
 class Staging(NamedTuple):
     """A multiplier's blocks for TMA to store from, used in turn."""
@@ -28,11 +26,8 @@ def store(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.con
 
 @jit
 def hold(sink, result, value, patch, column, PLAN: gl.constexpr, HIDDEN: gl.constexpr):
-    """Keeps the last few strips in registers. This sink is a `Staging`, then `send`'s arguments for each of them."""
-    strip = (result, pinned(value.to(result.dtype)), result_at(patch, column, PLAN))
-    if len(sink) > _HELD:
-        sink = (send(sink[0], *sink[1], PLAN),) + sink[2:]
-    return sink + (strip,)
+    """Keeps a strip in registers. This sink is a `Staging`, then `send`'s arguments for each strip."""
+    return sink + ((result, pinned(value.to(result.dtype)), result_at(patch, column, PLAN)),)
 
 
 @jit
