@@ -42,9 +42,9 @@ def _cases(args: argparse.Namespace) -> list[Case]:
             cases.append(Case(workload, CONTENDERS[FLOOR], device))
             cases += [
                 Case(workload, CONTENDERS[name], device, scope, routing)
+                for name in names  # outermost: after a frugal rival, a variant would seem quicker than its twin
                 for scope in args.scope or ["block"]
                 for routing in args.routing or ["even"]
-                for name in names
                 if scope == "block" or name in WHOLE_LAYERS
             ]
     return list(dict.fromkeys(cases))

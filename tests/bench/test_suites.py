@@ -100,6 +100,15 @@ def test_only_whole_layers_run_as_layers_and_nothing_runs_twice(monkeypatch):
     assert names == [("floor", "block"), ("liger", "block"), ("triton", "block"), ("triton", "layer")]
 
 
+def test_a_contenders_variants_run_next_to_each_other(monkeypatch):
+    monkeypatch.setattr(block.command, "run", lambda args, cases, *_: cases)
+    parser = argparse.ArgumentParser()
+    block.add_arguments(parser)
+    arguments = "--workloads tiny --contenders triton transformers --scope block layer --routing even skewed"
+    cases = block.run(parser.parse_args(arguments.split()))
+    assert [case.contender.name for case in cases] == ["floor", *4 * ["triton"], *4 * ["transformers"]]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
