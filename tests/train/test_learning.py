@@ -30,7 +30,12 @@ RUNS = {
     "torch": (1, *SHORT, "moe.backend=torch"),
     "portable": (1, *SHORT, f"moe.backend={'triton' if ON_GPU else 'torch'}", "train.activation_checkpointing=true"),
     "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
-} | ({"fp8": (1, "moe=load_loss", "moe.fp8=true")} if HOPPER else {})
+}
+SEEDS = range(3)
+if HOPPER:
+    for seed in SEEDS:
+        RUNS[f"bf16-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
+        RUNS[f"fp8-{seed}"] = (*RUNS[f"bf16-{seed}"], "moe.fp8=true")
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +60,10 @@ def runs(tmp_path_factory):
         yield finished
 
 
+def held_out_losses(run):
+    return [loss for loss in metric(run, "eval_loss") if loss is not None]
+
+
 @pytest.mark.parametrize("name", ["portable", "two_ranks", "unbalanced"])
 def test_the_loss_follows_the_torch_backends(runs, name):
     got, want = metric(runs(name), "loss")[:FEW], metric(runs("torch"), "loss")
@@ -65,7 +74,7 @@ def test_the_loss_follows_the_torch_backends(runs, name):
 
 @pytest.mark.parametrize("name", ["unbalanced", "load_loss", "loss_free"])
 def test_the_held_out_loss_falls(runs, name):
-    losses = [loss for loss in metric(runs(name), "eval_loss") if loss is not None]
+    losses = held_out_losses(runs(name))
     print(f"{name}: held-out loss", *(f"{loss:.3f}" for loss in losses))
     assert len(losses) == 4
     assert losses == sorted(losses, reverse=True)
@@ -74,13 +83,19 @@ def test_the_held_out_loss_falls(runs, name):
 
 @needs_hopper
 def test_fp8_learns_as_well_as_bf16(runs):
-    got, want = ([loss for loss in metric(runs(name), "eval_loss") if loss] for name in ("fp8", "load_loss"))
+    """On average, because two bf16 runs of one seed can end more than 1% apart."""
+
+    def mean_losses(kind):
+        by_seed = [held_out_losses(runs(f"{kind}-{seed}")) for seed in SEEDS]
+        return [fmean(losses) for losses in zip(*by_seed, strict=True)]
+
+    got, want = mean_losses("fp8"), mean_losses("bf16")
     print(
         "fp8: held-out loss",
         *(f"{ours:.3f} ({ours / theirs - 1:+.2%})" for ours, theirs in zip(got, want, strict=True)),
     )
     assert got[2:] == pytest.approx(want[2:], rel=0.01)
-    assert not any(metric(runs("fp8"), "skipped"))
+    assert not any(any(metric(runs(f"fp8-{seed}"), "skipped")) for seed in SEEDS)
 
 
 @pytest.mark.parametrize("name", ["load_loss", "loss_free"])
