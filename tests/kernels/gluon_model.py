@@ -225,6 +225,7 @@ class _Language:
     allocate_shared_memory, warp_specialize = staticmethod(_allocate), staticmethod(_warp_specialize)
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    to_tensor = staticmethod(lambda value: tl.full((), value, tl.int32))
     num_warps = staticmethod(lambda: _mine.state.warps)
     convert_layout = staticmethod(lambda value, layout: value)
 
