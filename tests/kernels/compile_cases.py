@@ -63,10 +63,10 @@ def other_launches(card):
     return launches
 
 
-def assert_products_overlap(kernel):
+def is_serialised(kernel):
     """Where ptxas cannot follow the accumulators, it waits after every instruction (gsb0), and the kernel is slow."""
     products = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
-    assert not products or not all("gsb0" in line for line in products), f"{kernel.name} is serialised"
+    return bool(products) and all("gsb0" in line for line in products)
 
 
 def main(card_name, backend, problem=None, schedule=None):
@@ -78,9 +78,9 @@ def main(card_name, backend, problem=None, schedule=None):
     for launch in block_launches(card, backend, PROBLEMS[problem], changes) if problem else other_launches(card):
         kernel = compile_for(card, launch)
         assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
-        if backend == "hopper":
-            assert_products_overlap(kernel)
         print(kernel.name)
+        if backend == "hopper" and is_serialised(kernel):
+            print(f"serialised:{kernel.name}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,12 @@ def compiled_kernels(case, module="compile_cases"):
 )
 def test_the_block(case):
     gradients = {"moe_dw_up_a", "moe_dw_down_b"} if "adapter" in case else {"moe_dw_up", "moe_dw_down"}
-    assert compiled_kernels(case) >= {"moe_sort_place", "moe_up", "moe_down", "moe_dh", "moe_dx"} | gradients
+    compiled = compiled_kernels(case)
+    assert compiled >= {"moe_sort_place", "moe_up", "moe_down", "moe_dh", "moe_dx"} | gradients
+    serialised = [name for name in compiled if name.startswith("serialised:")]
+    if (case, serialised) == ("sm_90 hopper gpt-oss pingpong", ["serialised:moe_up"]):
+        pytest.xfail("ptxas serialises ping-pong's up product on interleaved weights; no default tile uses it")
+    assert serialised == []
 
 
 @pytest.mark.parametrize("card", ["sm_80", "gfx942"])
