@@ -87,25 +87,22 @@ def test_workloads_by_name_by_shape_and_by_token_count():
     assert find_workload("gpt-oss-20b", torch.bfloat16, 64) == shorter
 
 
-def test_only_whole_layers_run_as_layers_and_nothing_runs_twice(monkeypatch):
+@pytest.fixture
+def cases_for(monkeypatch):
     monkeypatch.setattr(block.command, "run", lambda args, cases, *_: cases)
     parser = argparse.ArgumentParser()
     block.add_arguments(parser)
-    cases = block.run(
-        parser.parse_args(
-            ["--workloads", "tiny", "tiny", "--contenders", "liger", "triton", "--scope", "block", "layer"]
-        )
-    )
+    return lambda arguments: block.run(parser.parse_args(arguments.split()))
+
+
+def test_only_whole_layers_run_as_layers_and_nothing_runs_twice(cases_for):
+    cases = cases_for("--workloads tiny tiny --contenders liger triton --scope block layer")
     names = [(case.contender.name, case.scope) for case in cases]
     assert names == [("floor", "block"), ("liger", "block"), ("triton", "block"), ("triton", "layer")]
 
 
-def test_a_contenders_variants_run_next_to_each_other(monkeypatch):
-    monkeypatch.setattr(block.command, "run", lambda args, cases, *_: cases)
-    parser = argparse.ArgumentParser()
-    block.add_arguments(parser)
-    arguments = "--workloads tiny --contenders triton transformers --scope block layer --routing even skewed"
-    cases = block.run(parser.parse_args(arguments.split()))
+def test_a_contenders_variants_run_next_to_each_other(cases_for):
+    cases = cases_for("--workloads tiny --contenders triton transformers --scope block layer --routing even skewed")
     assert [case.contender.name for case in cases] == ["floor", *4 * ["triton"], *4 * ["transformers"]]
 
 
