@@ -7,22 +7,24 @@ R rows in expert order (one per live token-expert pair), EP ranks that share one
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_layer.balance import routing_stats, update_balance, with_aux_loss
-from moe_layer.config import MoEConfig
-from moe_layer.fp8.reuse import reuse_fp8_weights
-from moe_layer.layer import MoELayer
-from moe_layer.ops import fused_experts, grouped_gemm, permute, unpermute
-from moe_layer.routing import Routing
+from moe_layer.core.types import Adapter, Permutation, Routing
+from moe_layer.nn.balance import routing_stats, update_balance, with_aux_loss
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.fp8_reuse import reuse_fp8_weights
+from moe_layer.nn.layer import MoELayer
+from moe_layer.ops.api import fused_experts, grouped_gemm, permute, unpermute
 
 if TYPE_CHECKING:
     from moe_layer.lora import add_lora
-    from moe_layer.loss import linear_cross_entropy
+    from moe_layer.ops.loss import linear_cross_entropy
     from moe_layer.parallel import clip_grad_norm_, parallelize
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adapter",
     "MoEConfig",
     "MoELayer",
+    "Permutation",
     "Routing",
     "add_lora",
     "clip_grad_norm_",
@@ -42,7 +44,7 @@ __all__ = [
 _LAZY_NAMES = {
     "clip_grad_norm_": "parallel",
     "parallelize": "parallel",
-    "linear_cross_entropy": "loss",
+    "linear_cross_entropy": "ops.loss",
     "add_lora": "lora",
 }
 _LAZY_MODULES = ("deepspeed", "hf", "lora")

@@ -15,19 +15,25 @@ class Command(NamedTuple):
 
 
 SUITES = {
-    "block": Command("moe_layer.bench.block", "the experts or the whole layer, beside the floor and the peers"),
-    "loss": Command("moe_layer.bench.loss", "linear_cross_entropy, beside its three GEMMs and the peers"),
-    "dispatch": Command("moe_layer.bench.dispatch", "rows and bytes on the wire, and one rank's share of the work"),
-    "swap": Command("moe_layer.bench.swap", "swapped transformers blocks beside the stock ones"),
-    "lora": Command("moe_layer.bench.lora", "a LoRA step of the experts, beside full training and PEFT"),
-    "fp8": Command("moe_layer.bench.fp8", "the block in FP8 beside bf16, over several micro-batches"),
-    "host-memory": Command("moe_layer.bench.host_memory", "host memory per rank while loading and exporting"),
-    "train-step": Command("moe_layer.bench.train_step", "a whole training step beside stock transformers"),
+    "block": Command("moe_layer.bench.suites.block", "the experts or the whole layer, beside the floor and the peers"),
+    "loss": Command("moe_layer.bench.suites.loss", "linear_cross_entropy, beside its three GEMMs and the peers"),
+    "dispatch": Command(
+        "moe_layer.bench.suites.dispatch", "rows and bytes on the wire, and one rank's share of the work"
+    ),
+    "swap": Command("moe_layer.bench.suites.swap", "swapped transformers blocks beside the stock ones"),
+    "lora": Command("moe_layer.bench.suites.lora", "a LoRA step of the experts, beside full training and PEFT"),
+    "fp8": Command("moe_layer.bench.suites.fp8", "the block in FP8 beside bf16, over several micro-batches"),
+    "host-memory": Command("moe_layer.bench.suites.host_memory", "host memory per rank while loading and exporting"),
+    "job": Command("moe_layer.bench.suites.job", "one rank of a whole training job, through the trainer's own loop"),
+    "train-step": Command("moe_layer.bench.suites.train_step", "a whole training step beside stock transformers"),
 }
 COMMANDS = {
     "bench": Command(SUITES["block"].module, "measure speed, memory and accuracy"),
-    "tune": Command("moe_layer.tune", "search for this GPU's best tiles, and save them"),
-    "export": Command("moe_layer.hf.export", "turn a training checkpoint into a transformers model or a PEFT adapter"),
+    "plan": Command("moe_layer.train.planning.command", "say how a job would use its GPUs, and whether it fits"),
+    "tune": Command("moe_layer.bench.tune", "search for this GPU's best tiles, and save them"),
+    "export": Command(
+        "moe_layer.train.export", "turn a training checkpoint into a transformers model or a PEFT adapter"
+    ),
     "report": Command("moe_layer.train.monitor.report", "draw the metrics of runs to a picture"),
     "dashboard": Command("moe_layer.train.monitor.dashboard", "create a wandb workspace for the trainer's metrics"),
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# scripts/test.sh [PYTEST ARGUMENTS]   Runs ruff, mypy and the tests. --slow adds the slow tier.
+# scripts/test.sh [PYTEST ARGUMENTS]   Runs ruff, mypy, the import contract and the tests. --slow adds the slow tier.
 # VERSIONS=oldest runs the tests alone, on the oldest supported torch, Triton and transformers.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
@@ -10,5 +10,6 @@ if [ "${VERSIONS:-current}" = current ]; then
   ruff check .
   ruff format --check .
   mypy
+  lint-imports
 fi
 exec pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"

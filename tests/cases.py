@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_layer import fused_experts
-from moe_layer.kernels.spec import Adapter
+from moe_layer.core.types import Adapter
 from tests import oracle
 
 GPU = torch.cuda.is_available()

@@ -35,6 +35,6 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _no_tapes_from_other_tests():
-    """They would outlive a test's change of tiles or cards."""
-    if replay := sys.modules.get("moe_layer.kernels.replay"):
+    """They would outlive a test's change of tiles or GPUs."""
+    if replay := sys.modules.get("moe_layer.kernels.runtime.taped"):
         replay.history_of.cache_clear()

@@ -49,7 +49,7 @@ def run_ranks(function, world_size, *args, device="cpu", init_group=True, group_
     """Calls the module-level `function(*args)` on each rank, seeded with 0, and returns the results in rank order.
 
     Args:
-        device: "cpu" (gloo), "cuda:0" (gloo, all ranks on one card) or "cuda" (NCCL, a card each).
+        device: "cpu" (gloo), "cuda:0" (gloo, all ranks on one GPU) or "cuda" (NCCL, a GPU each).
         init_group: False leaves the process group to `function`, with the variables that torchrun would set.
         group_timeout: the process group's, in seconds. `timeout` covers the whole call.
         check: False waits for every rank, and returns a `Failure` for each that raised, died or hung.

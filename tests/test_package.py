@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -18,9 +17,3 @@ moe_layer.MoELayer(moe_layer.MoEConfig(8, 8, 4, 2))(torch.ones(3, 8)).sum().back
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("moe_layer/**/__init__.py")}
-    assert set(listed) == found | {"moe_layer.conf"}

@@ -15,7 +15,6 @@ train:
   steps: 10000
   seq_len: 4096
   global_batch_size: 512
-  micro_batch_size: 1
-  activation_checkpointing: true
+  fallback_micro_batch_size: 1
 optimizer:
   warmup_steps: 500

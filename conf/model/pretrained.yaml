@@ -2,6 +2,6 @@
 # What model=OWNER/NAME and model=FOLDER select.
 train:
   seq_len: 1024
-  micro_batch_size: 1
+  fallback_micro_batch_size: 1
 optimizer:
   lr: 2.0e-5

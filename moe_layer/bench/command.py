@@ -14,7 +14,7 @@ from moe_layer.bench.cases import Case
 from moe_layer.bench.harness import Settings, measure
 from moe_layer.bench.results import Results, load_json, save_csv, save_json, table
 from moe_layer.bench.warmup import available_cores
-from moe_layer.checks import require, require_int
+from moe_layer.core.checks import require, require_int
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PICTURES = (".png", ".svg", ".pdf")

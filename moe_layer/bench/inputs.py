@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer.bench.workloads import BlockWorkload
-from moe_layer.config import MoEConfig
-from moe_layer.kernels.spec import Activation
-from moe_layer.reference import activate
+from moe_layer.core.types import Activation
+from moe_layer.nn.config import MoEConfig
+from moe_layer.ops.reference import activate
 
 AUX_LOSS_WEIGHT = 0.01
 SKEW = 3.0  # the busiest expert's load over the mean

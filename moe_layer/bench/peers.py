@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.bench.cases import Search
-from moe_layer.config import MoEConfig
+from moe_layer.nn.config import MoEConfig
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 Peer = tuple[Callable[..., Tensor], tuple[str, ...]]  # the block, and notes on how it was held back
@@ -24,7 +24,7 @@ def compile_alone(function: Function) -> Callable[..., Tensor]:
     from torch._inductor import config
 
     config.compile_threads = 1
-    config.autotune_local_cache = False  # else it would keep choices that it timed while the card was shared
+    config.autotune_local_cache = False  # else it would keep choices that it timed while the GPU was shared
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
@@ -111,7 +111,7 @@ def sonic_block(search: Search) -> Peer:
         a, h = sonic._UpProjection.apply(x, up, None, offsets, T * K, K, *common, False, True)  # training; concatenated
         return sonic._DownProjection.apply(a, h, down, None, weights, offsets, T, K, *common)
 
-    os.environ["QUACK_FORCE_CACHE_UPDATE"] = "1"  # its saved choices do not say which card they were timed on
+    os.environ["QUACK_FORCE_CACHE_UPDATE"] = "1"  # its saved choices do not say which GPU they were timed on
     notes = ["it read gate and up concatenated, as transformers stores them; its default is interleaved"]
     if not search.full:
         notes.append(_shorten_sonic_search(search.part))

@@ -9,7 +9,7 @@ from typing import Any
 
 from moe_layer.bench.cases import FLOOR
 from moe_layer.bench.timing import Kernel
-from moe_layer.checks import require
+from moe_layer.core.checks import require
 
 FORMAT = 1
 _NESTED = ("rounds", "errors", "kernels")  # left out of the CSV

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.bench.inputs import Inputs
-from moe_layer.config import MoEConfig
-from moe_layer.layer import MoELayer
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.layer import MoELayer
 
 Results = list[Tensor]  # the output, then the gradients of x, of the routing weights and of what trains
 

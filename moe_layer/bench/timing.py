@@ -111,7 +111,7 @@ def clock_backward(
 def interleaved(
     contenders: Mapping[Name, Step], device: torch.device, *, rounds: int = ROUNDS, steps: int = STEPS
 ) -> dict[Name, Timing]:
-    """Times the contenders in turn, round after round, so that a card's drifting clock slows them all alike."""
+    """Times the contenders in turn, round after round, so that a GPU's drifting clock slows them all alike."""
     times: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, step in contenders.items():
@@ -167,7 +167,7 @@ def kernel_times(step: Step, device: torch.device, *, steps: int = 3) -> list[Ke
 
 
 def environment(device: torch.device, *packages: str) -> dict[str, str]:
-    """The card, and the versions of our stack and of those `packages` that are installed."""
+    """The GPU, and the versions of our stack and of those `packages` that are installed."""
     facts = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})",
         "python": platform.python_version(),

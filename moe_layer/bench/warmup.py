@@ -78,7 +78,7 @@ def _run(job: _Job, timeout: float, outcome: Outcome) -> Failure | None:
                     seconds = worker.call("first_call", case, job.search)
                 except Failure as failure:
                     if "out of memory" in str(failure):
-                        return None  # the card is shared now; it may fit when it has the card to itself
+                        return None  # the GPU is shared now; it may fit when it has the GPU to itself
                     lost = [case] if worker.alive else job.cases[number:]
                     outcome.problems.update(dict.fromkeys(lost, f"first call: {failure}"))
                     if not worker.alive:

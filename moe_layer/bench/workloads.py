@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from moe_layer.checks import require
-from moe_layer.config import MoEConfig
+from moe_layer.core.checks import require
+from moe_layer.nn.config import MoEConfig
 
 # How a family's layer differs from softmax, top-k and SwiGLU on [E, out, in] weights.
 _STYLES: dict[str, dict[str, Any]] = {

@@ -2,12 +2,12 @@
 
 from transformers.integrations.moe import ExpertsInterface
 
-from moe_layer.hf.backend import experts_forward
-from moe_layer.hf.families import register_family
-from moe_layer.hf.loading import from_pretrained
-from moe_layer.hf.saving import save_pretrained
-from moe_layer.hf.swapping import swap
-from moe_layer.hf.upcycling import upcycle
+from moe_layer.hf.modeling.backend import experts_forward
+from moe_layer.hf.modeling.families import register_family
+from moe_layer.hf.modeling.swapping import swap
+from moe_layer.hf.weights.loading import from_pretrained
+from moe_layer.hf.weights.saving import save_pretrained
+from moe_layer.hf.weights.upcycling import upcycle
 
 __all__ = ["from_pretrained", "register_family", "save_pretrained", "swap", "upcycle"]
 

@@ -1,1 +1,1 @@
-"""Triton kernels. Only `spec` can be imported without Triton."""
+"""Triton kernels: the grouped GEMMs in `gemm`, how kernels are launched in `runtime`, and the rest here."""

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.launch import cdiv, launch, next_power_of_2
+from moe_layer.kernels.runtime.launch import cdiv, launch, next_power_of_2
 
 _RUN = tl.constexpr(8)  # neighbouring logits that one thread loads at once
 

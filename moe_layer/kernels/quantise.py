@@ -1,41 +1,48 @@
-"""Rows and weights to FP8, in one pass each. `moe_layer.fp8.format` is the plain-torch twin."""
+"""Rows and weights to FP8, in one pass each. `moe_layer.ops.fp8` is the plain-torch twin."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels import spec
-from moe_layer.kernels.launch import cdiv, kernel_op, launch
-from moe_layer.kernels.spec import Fp8
+from moe_layer.core import types
+from moe_layer.core.types import Fp8
+from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch
 
-BLOCK = tl.constexpr(spec.FP8_BLOCK)
-_LARGEST = tl.constexpr(spec.FP8_LARGEST)
+BLOCK = tl.constexpr(types.FP8_BLOCK)
+_LARGEST = tl.constexpr(types.FP8_LARGEST)
 _BLOCKS_A_PROGRAM = 32
 
 
 def empty_rows(like: Tensor, rows: int, width: int) -> Fp8:
     values = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    return Fp8(values, like.new_empty(rows, width // spec.FP8_BLOCK, dtype=torch.float32))
+    return Fp8(values, like.new_empty(rows, width // types.FP8_BLOCK, dtype=torch.float32))
 
 
-def quantise_rows(rows: Tensor) -> Fp8:
+def quantise_rows(rows: Tensor, live_rows: Tensor | None = None) -> Fp8:
+    """`live_rows` is a number on the device. The rows from there on are neither read nor written."""
     result = empty_rows(rows, *rows.shape)
-    _launch_on_rows(rows, *result)
+    _launch_on_rows(rows, *result, live_rows)
     return result
 
 
 def round_rows(rows: Tensor) -> Tensor:
     """The values that `quantise_rows` stands for, in the dtype of `rows`."""
     rounded = rows.new_empty(rows.shape)
-    _launch_on_rows(rows, rounded, None)
+    _launch_on_rows(rows, rounded, None, None)
     return rounded
 
 
-def _launch_on_rows(rows: Tensor, values: Tensor, scales: Tensor | None) -> None:
-    blocks = rows.numel() // spec.FP8_BLOCK
-    grid = (cdiv(blocks, _BLOCKS_A_PROGRAM),)
-    launch(moe_quantise_rows, grid, rows.device, rows.contiguous(), values, scales, blocks, _BLOCKS_A_PROGRAM)
+def dequantise_rows(rows: Fp8, dtype: torch.dtype) -> Tensor:
+    out, blocks = torch.empty_like(rows.values, dtype=dtype), rows.scales.numel()
+    launch(moe_dequantise_rows, (cdiv(blocks, _BLOCKS_A_PROGRAM),), out.device, *rows, out, blocks, _BLOCKS_A_PROGRAM)
+    return out
+
+
+def _launch_on_rows(rows: Tensor, values: Tensor, scales: Tensor | None, live_rows: Tensor | None) -> None:
+    blocks, across = rows.numel() // types.FP8_BLOCK, 1 if live_rows is None else rows.shape[1] // types.FP8_BLOCK
+    arguments = rows.contiguous(), values, scales, live_rows, blocks, across, _BLOCKS_A_PROGRAM
+    launch(moe_quantise_rows, (cdiv(blocks, _BLOCKS_A_PROGRAM),), rows.device, *arguments)
 
 
 def quantise_matrices(matrices: Tensor) -> tuple[Fp8, Fp8]:
@@ -56,7 +63,7 @@ def _empty_matrices(matrices: Tensor) -> list[Tensor]:
     (E, M, N), results = matrices.shape, []
     for rows, columns in ((M, N), (N, M)):
         results.append(matrices.new_empty(E, rows, columns, dtype=torch.float8_e4m3fn))
-        results.append(matrices.new_empty(E, rows // spec.FP8_BLOCK, columns // spec.FP8_BLOCK, dtype=torch.float32))
+        results.append(matrices.new_empty(E, rows // types.FP8_BLOCK, columns // types.FP8_BLOCK, dtype=torch.float32))
     return results
 
 
@@ -67,18 +74,32 @@ def scale_for(largest):
     return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["blocks"])
-def moe_quantise_rows(rows, values, scales, blocks, COUNT: tl.constexpr):
+@triton.jit
+def _my_blocks(blocks, COUNT: tl.constexpr):
     block = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)[:, None]
-    elements, live = block * BLOCK + tl.arange(0, BLOCK)[None, :], block < blocks
-    wide = tl.load(rows + elements, live, 0.0).to(tl.float32)
-    scale, inverse = scale_for(tl.max(tl.abs(wide), 1, keep_dims=True))
-    narrow = (wide * inverse).to(tl.float8e4nv)
-    if scales is None:
-        tl.store(values + elements, narrow.to(tl.float32) * scale, live)
-    else:
-        tl.store(values + elements, narrow, live)
-        tl.store(scales + block, scale, live)
+    return block, block * BLOCK + tl.arange(0, BLOCK)[None, :], block < blocks
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def moe_quantise_rows(rows, values, scales, live_rows, blocks, ACROSS: tl.constexpr, COUNT: tl.constexpr):
+    if live_rows is not None:
+        blocks = tl.load(live_rows).to(tl.int64) * ACROSS
+    if tl.program_id(0).to(tl.int64) * COUNT < blocks:
+        block, elements, live = _my_blocks(blocks, COUNT)
+        wide = tl.load(rows + elements, live, 0.0).to(tl.float32)
+        scale, inverse = scale_for(tl.max(tl.abs(wide), 1, keep_dims=True))
+        narrow = (wide * inverse).to(tl.float8e4nv)
+        if scales is None:
+            tl.store(values + elements, narrow.to(tl.float32) * scale, live)
+        else:
+            tl.store(values + elements, narrow, live)
+            tl.store(scales + block, scale, live)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def moe_dequantise_rows(values, scales, out, blocks, COUNT: tl.constexpr):
+    block, elements, live = _my_blocks(blocks, COUNT)
+    tl.store(out + elements, tl.load(values + elements, live).to(tl.float32) * tl.load(scales + block, live), live)
 
 
 @triton.jit

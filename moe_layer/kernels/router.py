@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.launch import cdiv, kernel_op, launch, next_power_of_2
-from moe_layer.kernels.spec import Choice, ChoiceRule
+from moe_layer.core.types import Choice, ChoiceRule
+from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch, next_power_of_2
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 

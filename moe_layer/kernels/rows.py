@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.launch import cdiv, launch, next_power_of_2
+from moe_layer.kernels.runtime.launch import cdiv, launch, next_power_of_2
 from moe_layer.kernels.sort import NO_ROOM
 
 
@@ -14,6 +14,21 @@ def combine(rows: Tensor, row_of_pair: Tensor, weights: Tensor | None = None) ->
     (T, K), H = row_of_pair.shape, rows.shape[1]
     out, block = rows.new_empty(T, H), _column_block(H)
     launch(moe_combine, (T * cdiv(H, block),), out.device, rows, row_of_pair, weights, out, H, K, block, num_warps=2)
+    return out
+
+
+def combine_sparse(
+    rows: Tensor, row_of_pair: Tensor, weights: Tensor | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`combine` for tokens that have few rows here, as under expert parallelism.
+
+    A token with no row gets zeros in a given `out`. Otherwise nobody will read its result, and it is not written.
+    """
+    (T, K), H, fill = row_of_pair.shape, rows.shape[1], out is not None
+    out = rows.new_empty(T, H) if out is None else out
+    block = min(next_power_of_2(H), 2048 if H % 2048 == 0 else 1024)
+    arguments = rows, row_of_pair, weights, out, H, K, next_power_of_2(K), block, fill
+    launch(moe_combine_sparse, (T * cdiv(H, block),), out.device, *arguments, num_warps=2)
     return out
 
 
@@ -109,6 +124,32 @@ def moe_combine(rows, row_of_pair, weights, out, H: tl.constexpr, K: tl.constexp
         live = column < tl.where(row >= 0, H, 0)
         total += weight * tl.load(rows + row.to(tl.int64) * H + column, live, 0.0).to(tl.float32)
     tl.store(out + token * H + column, total, column < H)
+
+
+@triton.jit
+def moe_combine_sparse(
+    rows,
+    row_of_pair,
+    weights,
+    out,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FILL: tl.constexpr,
+):
+    token, column = _my_row_and_columns(H, BLOCK)
+    slots = tl.arange(0, SLOTS)
+    sources = tl.load(row_of_pair + token * K + slots, slots < K, -1)
+    slot = tl.min(tl.where(sources >= 0, slots, K))
+    if FILL or slot < K:
+        total = tl.zeros((BLOCK,), tl.float32)
+        while slot < K:  # the live slots, in order
+            row = tl.max(tl.where(slots == slot, sources, -1)).to(tl.int64)
+            weight = 1.0 if weights is None else tl.load(weights + token * K + slot)
+            total += weight * tl.load(rows + row * H + column, column < H).to(tl.float32)
+            slot = tl.min(tl.where((sources >= 0) & (slots > slot), slots, K))
+        tl.store(out + token * H + column, total, column < H)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.launch import cdiv, launch, next_power_of_2
-from moe_layer.kernels.spec import Permutation
+from moe_layer.core.types import Permutation
+from moe_layer.kernels.runtime.launch import cdiv, launch, next_power_of_2
 
 NO_ROW = tl.constexpr(-1)
 NO_ROOM = tl.constexpr(-2)  # in row_of_pair: a live pair that max_pairs left out

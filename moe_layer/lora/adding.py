@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from moe_layer.checks import require, require_int
-from moe_layer.experts import Experts
-from moe_layer.layer import moe_layers
-from moe_layer.lora.adapter import ExpertLora
+from moe_layer.core.checks import require, require_int
+from moe_layer.core.precision import accumulation_dtype
 from moe_layer.lora.peft_layers import adapt_linears, find_linears, has_peft_adapters, keep_experts_in_files
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.nn.lora import ExpertLora
 from moe_layer.parallel.groups import fsdp_has_run
 from moe_layer.parallel.placement import is_split
-from moe_layer.precision import accumulation_dtype
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -81,11 +80,11 @@ def check_settings(rank: Any, alpha: Any, dropout: Any, modules: Any, prefix: st
 
 def _checked_stacks(model: nn.Module) -> list[Experts]:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
-    stacks = list(dict.fromkeys(layer.experts for _, layer in moe_layers(model)))
+    stacks = dict(routed_experts(model))
     expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
     require(bool(stacks), "model", expected, type(model).__name__)
-    for experts in stacks:
-        if not isinstance(experts, Experts):
+    for name, experts in stacks.items():
+        if name.endswith("base_layer"):
             raise ValueError(
                 "PEFT has adapted the routed experts already: leave them out of its target_parameters, and out of its "
                 "target_modules, where gate_proj, up_proj and down_proj may stand for them"
@@ -97,4 +96,4 @@ def _checked_stacks(model: nn.Module) -> list[Experts]:
             raise ValueError("DeepSpeed has fixed what trains: call add_lora before moe_layer.deepspeed.initialize")
     if fsdp_has_run(model):
         raise ValueError("FSDP2 fixes what trains at a model's first forward: call add_lora before it")
-    return stacks
+    return list(stacks.values())

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moe_layer.experts import Experts
-from moe_layer.layer import moe_layers
 from moe_layer.lora import peft_format
 from moe_layer.lora.adding import add_lora
 from moe_layer.lora.peft_format import Factors
 from moe_layer.lora.peft_layers import has_peft_adapters, plain_key, unwrapped
 from moe_layer.lora.updates import factor_keys, find_updates
+from moe_layer.nn.experts import Experts
+from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.placement import global_state_dict, is_split, local_part
 from moe_layer.parallel.ranks import failing_together, rank
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from moe_layer.experts import Experts
-from moe_layer.layer import moe_layers
+from moe_layer.nn.experts import Experts
+from moe_layer.nn.layer import moe_layers
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

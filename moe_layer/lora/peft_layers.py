@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_layer.checks import require
-from moe_layer.precision import accumulation_dtype
-from moe_layer.router import Router
+from moe_layer.core.checks import require
+from moe_layer.core.precision import accumulation_dtype
+from moe_layer.nn.router import Router
 
 
 def has_peft_adapters(model: nn.Module) -> bool:

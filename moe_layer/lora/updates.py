@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from moe_layer.experts import Experts
 from moe_layer.lora.peft_layers import adapted_linears
+from moe_layer.nn.experts import Experts
 
 _FACTORS = {"gate_up_proj": "up", "down_proj": "down"}
 

@@ -13,24 +13,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moe_layer.checks import FLOATS
-from moe_layer.config import MoEConfig
+from moe_layer.core.checks import FLOATS
+from moe_layer.core.precision import accumulation_dtype, compute_dtype
+from moe_layer.core.types import Permutation, Routing
 from moe_layer.dispatcher import Transfer
-from moe_layer.kernels.spec import Permutation
-from moe_layer.ops import permute, unpermute
+from moe_layer.nn.config import MoEConfig
+from moe_layer.ops.api import permute, unpermute
 from moe_layer.parallel.packing import (
     from_fp8_words,
     heaviest_visits,
     pack,
     plan_visits,
     ration,
-    read_labels,
+    read_metadata,
     to_fp8_words,
 )
 from moe_layer.parallel.traffic import TrafficMeter
 from moe_layer.parallel.wire import Arrival, Wire
-from moe_layer.precision import accumulation_dtype, compute_dtype
-from moe_layer.routing import Routing
 
 
 class _Call(NamedTuple):
@@ -72,10 +71,10 @@ class AllToAllDispatcher:
 
     def _send(self, x: Tensor, routing: Routing, call: _Call) -> tuple["_Route", list[Arrival], Tensor | None]:
         me, ranks, K = self.wire.rank, self.wire.size, routing.expert_ids.shape[1]
-        itinerary = plan_visits(routing.expert_ids, self.experts_per_rank, ranks)
+        layout = plan_visits(routing.expert_ids, self.experts_per_rank, ranks)
         header = torch.tensor(call, dtype=torch.int64, device="cpu").to(x.device, non_blocking=True)
-        arrival = self.wire.share(torch.cat([itinerary.visits.sum(0), itinerary.pairs.sum(0), header]))
-        parcel = pack(x, routing, itinerary.visits, self.experts_per_rank, self.backend)
+        arrival = self.wire.share(torch.cat([layout.visits.sum(0), layout.pairs.sum(0), header]))
+        buffer = pack(x, routing, layout.visits, self.experts_per_rank, self.backend)
         table = arrival().tolist()  # the one host wait
 
         calls = [_Call(*row[2 * ranks :]) for row in table]
@@ -87,16 +86,16 @@ class AllToAllDispatcher:
             rows = [list(row) for row in zip(*rationed, strict=True)]
         dropped = None
         if rows[me] != wanted[me]:
-            visits = heaviest_visits(itinerary, routing.weights, rows[me])
-            dropped = itinerary.pairs.masked_fill(visits, 0).sum()
-            parcel = pack(x, routing, visits, self.experts_per_rank, self.backend)
+            visits = heaviest_visits(layout, routing.weights, rows[me])
+            dropped = layout.pairs.masked_fill(visits, 0).sum()
+            buffer = pack(x, routing, visits, self.experts_per_rank, self.backend)
 
         send, receive = rows[me], [row[me] for row in rows]
         count = sum(send)
         route = _Route(
             self,
-            parcel.stops,
-            parcel.permutation._replace(pair_of_row=parcel.permutation.pair_of_row[:count]),
+            buffer.destinations,
+            buffer.permutation._replace(pair_of_row=buffer.permutation.pair_of_row[:count]),
             send,
             receive,
             top_k=K,
@@ -104,7 +103,7 @@ class AllToAllDispatcher:
             x_needs_grad=any(call.x_needs_grad for call in calls),
             weights_need_grad=any(call.weights_need_grad for call in calls),
         )
-        arrivals = [route.out(parcel.rows[:count]), route.out(parcel.labels[:count])]
+        arrivals = [route.out(buffer.rows[:count]), route.out(buffer.metadata[:count])]
 
         stats = self.meter.stats
         stats.rows_sent += count - send[me]
@@ -129,7 +128,7 @@ class _Route:
     """One call's way out and back. Backward keeps it, so it holds indices and no rows."""
 
     dispatcher: AllToAllDispatcher
-    stops: Tensor
+    destinations: Tensor
     permutation: Permutation
     send: list[int]
     receive: list[int]
@@ -146,13 +145,15 @@ class _Route:
         return self._exchange(rows, self.receive, self.send)
 
     def pack(self, x: Tensor) -> Tensor:
-        return permute(x, self.stops, len(self.send), max_pairs=sum(self.send), backend=self.dispatcher.backend)[0]
+        return permute(x, self.destinations, len(self.send), max_pairs=sum(self.send), backend=self.dispatcher.backend)[
+            0
+        ]
 
     def unpack(self, rows: Tensor) -> Tensor:
         return unpermute(rows, self.permutation, backend=self.dispatcher.backend)
 
     def timing(self) -> Any:
-        return self.dispatcher.meter.timing(self.stops.device)
+        return self.dispatcher.meter.timing(self.destinations.device)
 
     def _exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
         wire = self.dispatcher.wire
@@ -203,8 +204,8 @@ class _Arrive(torch.autograd.Function):
         ctx: Any, ticket: Tensor, route: _Route, arrivals: list[Arrival], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Tensor]:
         with route.timing():
-            rows, labels = (arrival() for arrival in arrivals)
-            expert_ids, weights = read_labels(labels, route.top_k, accumulation_dtype(dtype))
+            rows, metadata = (arrival() for arrival in arrivals)
+            expert_ids, weights = read_metadata(metadata, route.top_k, accumulation_dtype(dtype))
             rows = from_fp8_words(rows, dtype) if route.dispatcher.fp8 else rows
         ctx.route = route
         rows, weights = rows.detach(), weights.detach()

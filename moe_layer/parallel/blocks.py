@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from moe_layer.layer import moe_layers
+from moe_layer.nn.experts import routed_experts
+from moe_layer.nn.layer import moe_layers
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # these have no forward
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists that hold a `MoELayer`, such as a transformer's decoder layers.
+    """The members of the outermost lists that hold routed experts, such as a transformer's decoder layers.
 
     A member that shares a parameter with the rest of the model is left out, and so stays with the root.
     """
@@ -27,7 +28,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, (*_LISTS, nn.Sequential)) and any(moe_layers(module)):
+    if isinstance(module, (*_LISTS, nn.Sequential)) and any(routed_experts(module)):
         yield from _members(module)
     else:
         for child in module.children():

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from moe_layer.checks import require
-from moe_layer.precision import accumulation_dtype
+from moe_layer.core.checks import require
+from moe_layer.core.precision import accumulation_dtype
 
 
 @torch.no_grad()

@@ -10,12 +10,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
-from moe_layer.checks import FLOATS, require, require_one_of
-from moe_layer.experts import Experts
+from moe_layer.core.checks import FLOATS, require, require_one_of
+from moe_layer.nn.experts import Experts
 from moe_layer.parallel.blocks import checkpoint_blocks, find_blocks
-from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh
+from moe_layer.parallel.connect import check_dispatch, connect
+from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.materialize import materialize
-from moe_layer.parallel.placement import DTensorPlacement, checked_layers, connect, own_experts
+from moe_layer.parallel.placement import DTensorPlacement, checked_experts, own_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +25,9 @@ def parallelize(
     model: Model,
     *,
     ep_size: int = 1,
+    mesh: DeviceMesh | None = None,
     compute_dtype: torch.dtype | None = None,
+    dispatch: str = "counted",
     activation_checkpointing: bool = False,
     max_rows: int | None = None,
     device: torch.device | str | None = None,
@@ -37,6 +40,10 @@ def parallelize(
 
     Args:
         ep_size: how many ranks share one set of experts. It divides `num_experts` and the number of ranks.
+        mesh: the ranks to shard over, as a one-dimensional `DeviceMesh`, such as the data-parallel axis of a mesh
+            that has pipeline stages too. By default all ranks.
+        dispatch: "counted" sends only the rows that are needed, and the host waits for their number in every layer.
+            "fixed" has fixed shapes and no such wait, so that a layer compiles whole and replays in a CUDA graph.
         compute_dtype: forward and backward use copies of the weights in this dtype. The master weights and the
             reduction of gradients keep the model's own.
         activation_checkpointing: backward recomputes each block.
@@ -45,26 +52,27 @@ def parallelize(
         device: by default the model's GPU, or else the current GPU unless the process group is gloo.
         init_weights: False leaves the parameters of a model built on the meta device for a loader to fill.
     """
-    layers = checked_layers(model, ep_size, max_rows)
+    check_dispatch(dispatch, max_rows)
+    stacks = checked_experts(model, ep_size, max_rows, _checked_size(mesh))
     require_one_of("compute_dtype", compute_dtype, (None, *FLOATS))
     for name, flag in (("activation_checkpointing", activation_checkpointing), ("init_weights", init_weights)):
         require(isinstance(flag, bool), name, "True or False", flag)
     for name, parameter in model.named_parameters():
         require(parameter.ndim > 0, name, "at least one-dimensional for FSDP2", parameter.shape)
 
-    device = join_ranks(model, device)
-    world, mesh = world_mesh(device), expert_mesh(device, ep_size)
+    device = join_ranks(model, mesh.device_type if device is None and mesh is not None else device)
+    world, mesh = world_mesh(device) if mesh is None else mesh, expert_mesh(device, ep_size, within=mesh)
     blocks = find_blocks(model)
     if activation_checkpointing:
         checkpoint_blocks(model)
-    connect(layers, mesh, max_rows)
+    connect(stacks, mesh, dispatch, max_rows)
 
     unmanaged: set[nn.Parameter] = set()
-    for experts in dict.fromkeys(layer.experts for layer in layers):
+    for experts in stacks:
         _shard_experts(experts, mesh, device, compute_dtype)
         if mesh["dp"].size() == 1:
             unmanaged.update(experts.parameters())
-    stacked = {parameter for layer in layers for parameter in layer.experts.parameters()}
+    stacked = {parameter for experts in stacks for parameter in experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks
     for unit in units:
@@ -75,6 +83,13 @@ def parallelize(
         _prefetch_ahead(blocks)
     materialize(model, device, init_weights=init_weights)
     return model
+
+
+def _checked_size(mesh: DeviceMesh | None) -> int:
+    if mesh is None:
+        return world_size()
+    require(isinstance(mesh, DeviceMesh) and mesh.ndim == 1, "mesh", "a one-dimensional DeviceMesh", mesh)
+    return mesh.size()
 
 
 def _shard_experts(experts: Experts, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -127,7 +142,10 @@ def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) 
 
 
 def _prefetch_ahead(blocks: list[nn.Module]) -> None:
-    """FSDP2 hides its all-gathers by letting the host run ahead, and dispatch makes the host wait in every layer."""
-    for index, block in enumerate(blocks):
-        inner = [module for module in block.modules() if module is not block and isinstance(module, FSDPModule)]
-        cast(FSDPModule, block).set_modules_to_forward_prefetch(cast(Any, inner + blocks[index + 1 : index + 2]))
+    """Names the all-gathers to start early. Left to itself, FSDP2 counts on the host running ahead, which counted
+    dispatch prevents, and in backward it gathers a block's experts only when they are needed."""
+    units: list[Any] = [[module for module in block.modules() if isinstance(module, FSDPModule)] for block in blocks]
+    for index, (block, *experts) in enumerate(units):
+        block.set_modules_to_forward_prefetch(experts + blocks[index + 1 : index + 2])
+        if index > 0:
+            block.set_modules_to_backward_prefetch(units[index - 1])

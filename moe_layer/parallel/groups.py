@@ -9,6 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from moe_layer.parallel.ranks import from_every_rank
+
 
 def world_size() -> int:
     """The number of ranks, known before the default group exists."""
@@ -45,12 +47,23 @@ def world_mesh(device: torch.device) -> DeviceMesh:
     return DeviceMesh.from_group(_world(), device.type, mesh_dim_names=("world",))
 
 
-def expert_mesh(device: torch.device, ep_size: int, groups: list[dist.ProcessGroup] | None = None) -> DeviceMesh:
+def expert_mesh(
+    device: torch.device,
+    ep_size: int,
+    groups: list[dist.ProcessGroup] | None = None,
+    *,
+    within: DeviceMesh | None = None,
+) -> DeviceMesh:
     """The (dp, ep) mesh. Neighbouring ranks share one set of experts, so that tokens stay inside a node."""
-    ranks = torch.arange(dist.get_world_size(), device="cpu").view(-1, ep_size)
+    mine = list(range(dist.get_world_size())) if within is None else within.mesh.tolist()
+    ranks = torch.tensor(mine, device="cpu").view(-1, ep_size)
     if groups is None:
-        timeout = timeout_of(_world(), device)
-        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
+        # Every rank takes part in making each group, those of the other meshes too.
+        meshes = [mine] if len(mine) == dist.get_world_size() else sorted(set(from_every_rank(tuple(mine))))
+        grids, timeout = torch.tensor(meshes, device="cpu").view(len(meshes), -1, ep_size), timeout_of(_world(), device)
+        groups = [
+            dist.new_subgroups_by_enumeration(axis.flatten(0, 1).tolist(), timeout)[0] for axis in (grids.mT, grids)
+        ]
     return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("dp", "ep"))
 
 

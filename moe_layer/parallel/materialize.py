@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moe_layer.experts import Experts
+from moe_layer.nn.experts import Experts
 from moe_layer.parallel.blocks import find_blocks
 from moe_layer.parallel.placement import local_part
 

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layer.fp8.format import dequantise_rows
-from moe_layer.kernels.spec import FP8_BLOCK, Fp8, Permutation
-from moe_layer.ops import permute, quantise_rows
-from moe_layer.routing import Routing
+from moe_layer.core.types import FP8_BLOCK, Fp8, Permutation, Routing
+from moe_layer.ops.api import permute, quantise_rows
+from moe_layer.ops.fp8 import dequantise_rows
 
 
-class Itinerary(NamedTuple):
+class DispatchLayout(NamedTuple):
     """With two experts on each of two ranks and ids [[0, 1], [3, 0]], pairs is [[2, 0], [1, 1]]: three rows travel."""
 
     owned: Tensor  # [T, K, EP]: whether the rank holds the slot's expert
@@ -19,41 +18,41 @@ class Itinerary(NamedTuple):
     visits: Tensor  # [T, EP]: whether the token goes there
 
 
-class Parcel(NamedTuple):
+class SendBuffer(NamedTuple):
     """Rows in rank order. There is room for T·min(K, EP), because the host does not know their number yet."""
 
     rows: Tensor
-    labels: Tensor  # int32: each row's K expert ids as its destination numbers them, then the bits of its K weights
-    stops: Tensor  # [T, min(K, EP)]: the ranks that each token visits, in order, and EP in unused slots
+    metadata: Tensor  # int32: each row's K expert ids as its destination numbers them, then the bits of its K weights
+    destinations: Tensor  # [T, min(K, EP)]: the ranks that each token visits, in order, and EP in unused slots
     permutation: Permutation
 
 
-def plan_visits(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> Itinerary:
+def plan_visits(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> DispatchLayout:
     owned = (expert_ids // experts_per_rank)[..., None] == torch.arange(ranks, device=expert_ids.device)
     pairs = owned.sum(1, dtype=torch.int32)
-    return Itinerary(owned, pairs, pairs > 0)
+    return DispatchLayout(owned, pairs, pairs > 0)
 
 
-def pack(x: Tensor, routing: Routing, visits: Tensor, experts_per_rank: int, backend: str) -> Parcel:
+def pack(x: Tensor, routing: Routing, visits: Tensor, experts_per_rank: int, backend: str) -> SendBuffer:
     """Copies each token once per rank that it visits: `permute`, with ranks in the place of experts."""
     ranks, K = visits.shape[1], routing.expert_ids.shape[1]
-    stops = torch.where(visits, torch.arange(ranks, dtype=torch.int32, device=x.device), ranks)
+    destinations = torch.where(visits, torch.arange(ranks, dtype=torch.int32, device=x.device), ranks)
     if ranks > K:
-        stops = stops.topk(K, largest=False).values
-    rows, permutation = permute(x, stops, ranks, backend=backend)
+        destinations = destinations.topk(K, largest=False).values
+    rows, permutation = permute(x, destinations, ranks, backend=backend)
 
-    stop_of_row = permutation.pair_of_row.clamp(min=0)
-    labels = torch.cat(
+    visit_of_row = permutation.pair_of_row.clamp(min=0)
+    metadata = torch.cat(
         [routing.expert_ids.clamp(-1, ranks * experts_per_rank).int(), routing.weights.contiguous().view(torch.int32)],
         1,
-    ).index_select(0, stop_of_row // stops.shape[1])
-    labels[:, :K].sub_(stops.flatten().index_select(0, stop_of_row)[:, None], alpha=experts_per_rank)
-    return Parcel(rows, labels, stops, permutation)
+    ).index_select(0, visit_of_row // destinations.shape[1])
+    metadata[:, :K].sub_(destinations.flatten().index_select(0, visit_of_row)[:, None], alpha=experts_per_rank)
+    return SendBuffer(rows, metadata, destinations, permutation)
 
 
-def read_labels(labels: Tensor, top_k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def read_metadata(metadata: Tensor, top_k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Expert ids and weights. The ids of experts held elsewhere are out of range, so they mean no work."""
-    ids, bits = (part.clone(memory_format=torch.contiguous_format) for part in labels.tensor_split([top_k], 1))
+    ids, bits = (part.clone(memory_format=torch.contiguous_format) for part in metadata.tensor_split([top_k], 1))
     return ids, bits.view(dtype)
 
 
@@ -79,10 +78,10 @@ def ration(wanted: list[int], limit: int) -> list[int]:
     return granted
 
 
-def heaviest_visits(itinerary: Itinerary, weights: Tensor, allowed: list[int]) -> Tensor:
+def heaviest_visits(layout: DispatchLayout, weights: Tensor, allowed: list[int]) -> Tensor:
     """For each rank r, keeps the allowed[r] tokens with the most routing weight there. Earlier tokens win ties."""
-    at_stake = torch.where(itinerary.owned, weights.abs()[..., None], 0).sum(1)
-    order = at_stake.masked_fill(~itinerary.visits, -1).argsort(dim=0, descending=True, stable=True)
+    at_stake = torch.where(layout.owned, weights.abs()[..., None], 0).sum(1)
+    order = at_stake.masked_fill(~layout.visits, -1).argsort(dim=0, descending=True, stable=True)
     limits = torch.tensor(allowed, device="cpu").to(weights.device, non_blocking=True)
     fits = torch.arange(len(order), device=weights.device)[:, None] < limits
     return torch.zeros_like(fits).scatter_(0, order, fits)

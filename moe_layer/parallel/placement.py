@@ -1,6 +1,5 @@
 """Which part of each tensor a rank holds, and the split of the experts that both engines start from."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +8,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_layer.checks import require, require_int
-from moe_layer.experts import Experts, Placement
-from moe_layer.layer import MoELayer, moe_layers
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.groups import world_size
-from moe_layer.parallel.traffic import TrafficMeter
-from moe_layer.parallel.wire import GroupWire
+from moe_layer.core.checks import require, require_int
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.nn.placement import Placement
 
 
 def local_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
@@ -71,8 +65,11 @@ class DTensorPlacement(Placement):
     def place(self, addition: nn.Module) -> None:
         self.shard(addition)
 
+    def stored(self, parameter: Tensor) -> Tensor:
+        return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
     def operand(self, parameter: Tensor) -> Tensor:
-        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        local = self.stored(parameter)
         dtype = self.dtype or local.dtype
         return local.to(dtype) if self.grad_scale == 1 else _CastAndScaleGrad.apply(local, dtype, self.grad_scale)
 
@@ -94,31 +91,28 @@ class _CastAndScaleGrad(torch.autograd.Function):
         return grad * grad.new_full((1,), ctx.scale, dtype=ctx.dtype), None, None
 
 
-def checked_layers(model: nn.Module, ep_size: int, max_rows: int | None) -> list[MoELayer]:
+def checked_experts(model: nn.Module, ep_size: int, max_rows: int | None, ranks: int) -> list[Experts]:
     """Checks a layout before anything is changed or sent, so that all ranks raise at once."""
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
     require_int("ep_size", ep_size, 1)
-    require(world_size() % ep_size == 0, "ep_size", f"a divisor of the number of ranks ({world_size()})", ep_size)
+    require(ranks % ep_size == 0, "ep_size", f"a divisor of the number of ranks ({ranks})", ep_size)
     if max_rows is not None:
         require_int("max_rows", max_rows, 1)
         require(ep_size > 1, "max_rows", "None at ep_size=1, where no row travels (see capacity_factor)", max_rows)
-    layers = dict(moe_layers(model))
+    stacks = dict(routed_experts(model))
     expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
-    require(bool(layers), "model", expected, type(model).__name__)
+    require(bool(stacks), "model", expected, type(model).__name__)
     if any(isinstance(module, FSDPModule | DistributedDataParallel) for module in model.modules()) or is_split(model):
         raise ValueError("model is already sharded or wrapped for data parallelism: pass the plain model, once")
-    for name, layer in layers.items():
-        E, where = layer.config.num_experts, f" in {name}" if name else ""
+    for name, experts in stacks.items():
+        holder, _, child = name.rpartition(".")
+        if child == "base_layer":
+            raise ValueError(f"the experts {holder} must be free of PEFT's adapters (use moe_layer.add_lora)")
+        E, where = experts.config.num_experts, f" in {holder}" if holder else ""
         require(E % ep_size == 0, "ep_size", f"a divisor of num_experts ({E}{where})", ep_size)
-        require(
-            isinstance(layer.experts, Experts),
-            f"the experts{where}",
-            "free of PEFT's adapters (use moe_layer.add_lora)",
-            type(layer.experts),
-        )
-        for key, parameter in layer.experts.named_parameters(f"{name}.experts".lstrip(".")):
+        for key, parameter in experts.named_parameters(name):
             require(parameter.shape[:1] == (E,), key, f"stacked over the {E} experts", list(parameter.shape))
-    return list(layers.values())
+    return list(stacks.values())
 
 
 def own_experts(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
@@ -127,28 +121,5 @@ def own_experts(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> Te
     return mine.to("meta" if mine.is_meta else device, copy=mesh["ep"].size() > 1).contiguous()
 
 
-def connect(layers: list[MoELayer], mesh: DeviceMesh, max_rows: int | None) -> None:
-    """Makes the layers send their tokens to the ranks that hold their experts."""
-    _refuse_plain_ddp()
-    if mesh["ep"].size() > 1:
-        wire, meter = GroupWire(mesh.get_group("ep")), TrafficMeter()
-        for number, layer in enumerate(layers):
-            layer.dispatcher = AllToAllDispatcher(layer.config, wire, meter, layer=number, max_rows=max_rows)
-
-
 def is_split(model: nn.Module) -> bool:
     return any(isinstance(module, Experts) and type(module.placement) is not Placement for module in model.modules())
-
-
-@functools.cache
-def _refuse_plain_ddp() -> None:
-    """DDP's constructor registers its module before it overwrites every rank's parameters with rank 0's."""
-
-    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel) and child is not None and is_split(child):
-            raise ValueError(
-                "DistributedDataParallel cannot wrap a model whose experts are sharded: it would overwrite them with "
-                "rank 0's. The sharded model already averages its gradients over all ranks, so use it as it is"
-            )
-
-    register_module_module_registration_hook(check)

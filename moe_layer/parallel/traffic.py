@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from moe_layer.layer import moe_layers
+from moe_layer.nn.experts import routed_experts
 
 
 @dataclass
@@ -61,7 +61,7 @@ def dispatch_stats(model: nn.Module) -> DispatchStats:
 
     It never waits for the device: time that the GPU has yet to spend is reported by the next call.
     """
-    for _, layer in moe_layers(model):
-        if isinstance(meter := getattr(layer.dispatcher, "meter", None), TrafficMeter):
+    for _, experts in routed_experts(model):
+        if isinstance(meter := getattr(experts.dispatcher, "meter", None), TrafficMeter):
             return meter.take()
     return DispatchStats()

@@ -12,9 +12,9 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
-from moe_layer.checkpoint_files import FORMAT, MANIFEST, WEIGHTS, CheckpointReader, list_checkpoints, step_folder
 from moe_layer.lora.updates import find_updates
 from moe_layer.parallel import global_state_dict
+from moe_layer.train.checkpoint_files import FORMAT, MANIFEST, WEIGHTS, CheckpointReader, list_checkpoints, step_folder
 from moe_layer.train.engines import Engine
 from moe_layer.train.errors import JobError
 from moe_layer.train.world import World
@@ -133,7 +133,7 @@ def _optimizer(engine: Engine) -> dict[str, Tensor]:
 
 class _Writer(dcp.FileSystemWriter):
     def __init__(self, folder: Path, on_finish: Callable[[], None]) -> None:
-        super().__init__(folder, per_thread_copy_ahead=0)  # or its thread would start CUDA on the first card
+        super().__init__(folder, per_thread_copy_ahead=0)  # or its thread would start CUDA on the first GPU
         self._on_finish = on_finish
 
     def finish(self, *args: Any, **kwargs: Any) -> None:

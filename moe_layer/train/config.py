@@ -4,9 +4,9 @@ import math
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Any
 
-from moe_layer.checks import require, require_int, require_one_of
-from moe_layer.config import MoEConfig
+from moe_layer.core.checks import require, require_int, require_one_of
 from moe_layer.lora.adding import check_settings
+from moe_layer.nn.config import MoEConfig
 from moe_layer.train.data.config import DataConfig
 from moe_layer.train.monitor.config import WandbConfig
 
@@ -26,6 +26,7 @@ class ModelConfig:
     pretrained: bool = True  # False: take only the config and the tokenizer from `name`
     upcycle: bool = False  # the model is dense; moe.num_experts and moe.top_k say what it becomes
     upcycle_noise: float = 0.0
+    quantize: str | None = None  # "nf4": pack the frozen experts of a 16-bit checkpoint as they load
 
 
 @dataclass
@@ -48,20 +49,25 @@ class EngineConfig:
 class ParallelConfig:
     ep: int = 1
     max_rows: int | None = None  # that a rank accepts in one layer; None: dropless
+    dispatch: str | None = None  # "counted" or "fixed"; None: the quicker one for this job
+    rebalance_every: int = 0  # steps between looks at whether moving experts would even the ranks out; 0: never
     timeout: float = 600.0  # seconds, for every collective
 
 
 @dataclass
 class TrainConfig:
     steps: int = 200
+    epochs: float | None = None  # passes over the data, in the place of steps
     seq_len: int = 128
     global_batch_size: int = 16  # sequences
-    micro_batch_size: int | None = None  # sequences; None: a rank's whole share
+    micro_batch_size: int | None = None  # sequences; None: chosen to fit the GPU
+    fallback_micro_batch_size: int | None = None  # where it cannot be chosen; None: a rank's whole share
     precision: str | None = None  # "bf16" or "fp32"; None: bf16 on a GPU
     device: str | None = None  # "cuda" or "cpu"; None: a GPU if there is one
     seed: int = 0
-    activation_checkpointing: bool = False
-    compile: bool = False  # the dense parts
+    activation_checkpointing: bool | None = None  # None: recompute as little as memory allows
+    compile: bool | None = None  # None: on a GPU
+    cuda_graphs: bool | None = None  # None: on a GPU, where the job allows it
     loss: str = "fused"  # or "logits": the model's own head, and torch's cross-entropy
     eval_every: int = 100  # and at the last step; 0: never
     max_skipped_steps: int = 10  # in a row, for non-finite gradients
@@ -80,6 +86,7 @@ class OptimizerConfig:
     schedule_steps: int | None = None  # where the decay ends; None: train.steps
     decay_fraction: float = 0.2  # the share of the schedule over which WSD decays
     final_lr_fraction: float = 0.1
+    precision: str = "fp32"  # or "lean": AdamW in fewer bytes a parameter
 
 
 @dataclass

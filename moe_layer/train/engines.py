@@ -137,8 +137,9 @@ class DeepSpeedEngine:
 def _layout(config: Config) -> dict[str, Any]:
     return {
         "ep_size": config.parallel.ep,
+        "dispatch": config.parallel.dispatch or "counted",
         "max_rows": config.parallel.max_rows,
-        "activation_checkpointing": config.train.activation_checkpointing,
+        "activation_checkpointing": bool(config.train.activation_checkpointing),
     }
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_layer.layer import moe_layers
-from moe_layer.loss import linear_cross_entropy
+from moe_layer.nn.layer import moe_layers
+from moe_layer.ops.loss import linear_cross_entropy
 from moe_layer.train.attention import PACKED, Documents
 from moe_layer.train.data.batch import IGNORED, MicroBatch
 

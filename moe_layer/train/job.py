@@ -6,11 +6,11 @@ from typing import Any
 
 import transformers
 
-from moe_layer.checkpoint_files import read_manifest
-from moe_layer.layer import moe_layers
 from moe_layer.lora.updates import factor_keys, find_updates
+from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel import global_state_dict
 from moe_layer.train import checkpoints, run_folder
+from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config
 from moe_layer.train.data import Data, load_tokenizer
 from moe_layer.train.engines import DTYPES, build_engine
@@ -20,6 +20,7 @@ from moe_layer.train.lora import base_may_move, plan_lora
 from moe_layer.train.model import check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
+from moe_layer.train.speed import choose_speed_settings
 from moe_layer.train.world import World, stop_requests
 
 
@@ -30,7 +31,6 @@ def run(config: Config, world: World) -> None:
     folder = run_folder.folder_of(config)
     train = config.train
     config.run.dir = str(folder)
-    train.micro_batch_size = train.micro_batch_size or train.global_batch_size // world.size
     train.precision = train.precision or ("bf16" if world.device.type == "cuda" else "fp32")
     with run_folder.locked(folder, world):
         _run_in(folder, config, world)
@@ -56,6 +56,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
         check_expert_count(source, config.parallel.ep)
         lora = plan_lora(source, config, folder, resuming=checkpoint is not None)
+        choices = choose_speed_settings(config, source, world, saved)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
         if world.any(data.fingerprint != world.ask_first_rank(lambda: data.fingerprint)):
             raise ValueError("the ranks read different data: give every node the same files under data.path")
@@ -90,7 +91,7 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         timeout=world.timeout,
     )
     with monitor, stop_requests() as stop_requested:
-        for line in (*_describe(engine.model, config, world), f"Data: {data.summary}"):
+        for line in (*_describe(engine.model, config, world), *choices, f"Data: {data.summary}"):
             monitor.message(line)
         monitor.message(f"Resuming from {checkpoint}" if checkpoint else f"Writing to {folder}")
         Loop(config, folder, world, engine, data, monitor, saver).run(saved["step"] + 1, stop_requested)

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_layer.balance import update_balance, with_aux_loss
-from moe_layer.fp8.reuse import reuse_fp8_weights
-from moe_layer.layer import moe_layers
+from moe_layer.nn.balance import update_balance
+from moe_layer.nn.layer import moe_layers
 from moe_layer.train.checkpoints import Saver
 from moe_layer.train.config import Config
 from moe_layer.train.data import Batch, Data
@@ -22,6 +21,7 @@ from moe_layer.train.engines import Engine
 from moe_layer.train.errors import JobError
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.optimizer import learning_rate
+from moe_layer.train.step import Passes
 from moe_layer.train.world import World
 
 
@@ -36,6 +36,9 @@ class Loop:
     data: Data
     monitor: Monitor
     saver: Saver
+
+    def __post_init__(self) -> None:
+        self._passes = Passes(self.config, self.world, self.engine, self.monitor)
 
     def run(self, first_step: int, stop_requested: threading.Event) -> None:
         train, monitor = self.config.train, self.monitor
@@ -73,18 +76,7 @@ class Loop:
         torch.manual_seed(int(np.random.SeedSequence([self.config.train.seed, step, world.rank]).generate_state(1)[0]))
         with monitor.phase("data"):
             batch = self.data.batch(step)
-            micro_batches = [micro.to(world.device) for micro in batch.micro_batches]
-
-        losses = []
-        with reuse_fp8_weights(engine.model):
-            for micro in micro_batches:
-                with monitor.phase("forward"):
-                    losses.append(engine.forward(micro))
-                    # Engines average over ranks, and the loss is the mean over the global batch.
-                    loss = losses[-1] * (world.size / max(batch.targets, 1))
-                    loss = with_aux_loss(loss, engine.model, weight=micro.tokens * world.size / batch.tokens)
-                with monitor.phase("backward"):
-                    engine.backward(loss, last=micro is micro_batches[-1])
+        losses = self._passes.accumulate_gradients(batch)
 
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
         with monitor.phase("optimizer"):
@@ -98,13 +90,8 @@ class Loop:
         )
         return updated
 
-    @torch.no_grad()
     def _evaluate(self, batch: Batch) -> float:
-        self.engine.model.eval()
-        with reuse_fp8_weights(self.engine.model):
-            losses = [self.engine.forward(micro.to(self.world.device)) for micro in batch.micro_batches]
-        self.engine.model.train()
-        return float(self._global_mean(losses, batch))
+        return float(self._global_mean(self._passes.evaluate(batch), batch))
 
     @torch.no_grad()
     def _global_mean(self, sums: list[Tensor], batch: Batch) -> Tensor:

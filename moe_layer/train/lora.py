@@ -9,17 +9,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
-from moe_layer.checkpoint_files import read_manifest
-from moe_layer.checks import require
-from moe_layer.hf.frozen import OWN_BASE, absolute, digest_of_frozen, recorded_base
-from moe_layer.hf.loading import WeightFiles
-from moe_layer.hf.skeleton import skeleton
-from moe_layer.hf.writer import DROPPABLE
+from moe_layer.core.checks import require
+from moe_layer.hf.weights.loading import WeightFiles
+from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.writer import DROPPABLE
 from moe_layer.lora import load_adapter
 from moe_layer.lora.files import stored_settings
 from moe_layer.train import checkpoints
+from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config, LoraConfig
 from moe_layer.train.engines import DTYPES, Engine, build_engine
+from moe_layer.train.lora_base import OWN_BASE, absolute, digest_of_frozen, recorded_base
 from moe_layer.train.model import Pretrained, Source, stock_config
 from moe_layer.train.world import World
 

@@ -12,9 +12,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, Gener
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from moe_layer import hf
-from moe_layer.checkpoint_files import find_checkpoint, read_manifest
-from moe_layer.checks import require
+from moe_layer.core.checks import require
 from moe_layer.parallel import parallelize
+from moe_layer.train.checkpoint_files import find_checkpoint, read_manifest
 from moe_layer.train.config import Config, ModelConfig, moe_overrides
 
 # The fields of MoEConfig that shape the weights, and the names that transformers' configs have for them.
@@ -155,7 +155,10 @@ def _inherited(moe: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_defaults(moe: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A config that asks for transformers' load loss gets ours. Theirs is K when balanced, once for all layers."""
+    """A config that asks for transformers' load-balancing loss gets ours.
+
+    Theirs is K when balanced, and is counted once for all layers.
+    """
     defaults: dict[str, Any] = {"skip_padding": True}
     text = config.get_text_config()
     if getattr(text, "output_router_logits", False) and (weight := getattr(text, "router_aux_loss_coef", 0)):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from moe_layer.layer import moe_layers
+from moe_layer.nn.layer import moe_layers
 from moe_layer.train.config import OptimizerConfig
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from moe_layer.checkpoint_files import CheckpointReader, list_checkpoints
+from moe_layer.train.checkpoint_files import CheckpointReader, list_checkpoints
 from moe_layer.train.config import Config, flatten
 
 _FIXED: tuple[str, ...] = ("model.", "moe.", "lora.", "optimizer.")

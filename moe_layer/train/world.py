@@ -72,7 +72,7 @@ class Launch:
         if ours:
             if self.local_size == self.size and sys.platform == "linux":
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node need not listen to the network
-            # NCCL refuses two ranks on one card.
+            # NCCL refuses two ranks on one GPU.
             nccl = device.type == "cuda" and self.local_size <= torch.cuda.device_count()
             store = self._connect(timeout)
             dist.init_process_group(

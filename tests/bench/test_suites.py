@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from moe_layer import cli
-from moe_layer.bench import block, loss, peers
+from moe_layer.bench import peers
+from moe_layer.bench.baselines import CONTENDERS
 from moe_layer.bench.cases import Case, Search
-from moe_layer.bench.contenders import CONTENDERS
 from moe_layer.bench.inputs import make_inputs
 from moe_layer.bench.results import load_json
 from moe_layer.bench.session import Session
+from moe_layer.bench.suites import block, loss
 from moe_layer.bench.workloads import PRESETS, BlockWorkload, find_workload
 
 CPU = torch.device("cpu")

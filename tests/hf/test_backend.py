@@ -15,8 +15,8 @@ from transformers.activations import ACT2FN
 from transformers.distributed import DistributedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
-from moe_layer import sorted_rows
-from moe_layer.hf import backend
+from moe_layer.hf.modeling import backend
+from moe_layer.ops import sorted_rows
 from tests.hf.tiny import FAMILIES, E, H, I, K, assert_match, batch, build, gradients, greedy, step
 from tests.ranks import run_ranks
 

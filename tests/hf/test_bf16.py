@@ -9,9 +9,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
-from moe_layer.backends import resolve_backend
-from moe_layer.hf.families import family_of
-from moe_layer.layer import moe_layers
+from moe_layer.core.backends import resolve_backend
+from moe_layer.hf.modeling.families import family_of
+from moe_layer.nn.layer import moe_layers
 from tests.hf.tiny import FAMILIES, K, assert_match, batch, build, step
 from tests.oracle import relative_error
 from tests.ranks import run_ranks

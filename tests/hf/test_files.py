@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from moe_layer import hf
-from moe_layer.hf import pieces, writer
-from moe_layer.layer import moe_layers
+from moe_layer.hf.weights import pieces, writer
+from moe_layer.nn.layer import moe_layers
 from tests.hf.tiny import FAMILIES, H, assert_match, batch, build, config_of, step, tokenizer
 
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf, parallelize
-from moe_layer.hf import loading
+from moe_layer.hf.weights import loading
 from tests.hf.tiny import FAMILIES, VARIANTS, assert_match, batch, build, gradients, greedy, step, whole
 from tests.ranks import run_ranks
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from moe_layer import MoELayer, Routing, hf, routing_stats, with_aux_loss
-from moe_layer.hf import families
-from moe_layer.layer import moe_layers
+from moe_layer.hf.modeling import families
+from moe_layer.nn.layer import moe_layers
 from tests.hf.tiny import FAMILIES, VARIANTS, E, H, K, assert_match, batch, build, gradients, greedy, step
 
 variants = pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)

@@ -12,7 +12,7 @@ pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 from transformers import Trainer, TrainingArguments  # noqa: E402
 
-# A global-batch load loss and a z-loss are means over tokens, so they do not depend on how a batch is cut up.
+# A global-batch load-balancing loss and a z-loss are means over tokens, so they do not depend on how a batch is cut up.
 BALANCING = {"aux_loss_weight": 0.5, "aux_loss_scope": "global_batch", "z_loss_weight": 0.1, "bias_update_rate": 0.05}
 STEPS, ROWS = 4, 4
 

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
-from moe_layer.layer import moe_layers
+from moe_layer.nn.layer import moe_layers
 from tests.hf.tiny import assert_match, batch, build, greedy, step
 
 _SCALED_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}

@@ -1,23 +1,24 @@
-"""Compiles the kernels for cards that are not here. Runs in a process of its own, where the interpreter is off."""
+"""Compiles the kernels for GPUs that are not here. Runs in a process of its own, where the interpreter is off."""
 
 import functools
 import sys
 
 import torch
 
-from moe_layer.kernels import products, router, rows
-from moe_layer.kernels.launch import Card, dry_run
-from moe_layer.kernels.offline import compile_for
-from moe_layer.kernels.spec import Activation, ChoiceRule
-from moe_layer.kernels.tiles import default_tile
-from moe_layer.kernels.tuning.search import Problem, products_of
-from moe_layer.kernels.tuning.space import is_legal
+from moe_layer.bench.tile_search import Problem, gemms_of
+from moe_layer.core.types import Activation, ChoiceRule
+from moe_layer.kernels import router, rows
+from moe_layer.kernels.gemm import runner
+from moe_layer.kernels.gemm.tiles import default_tile
+from moe_layer.kernels.gemm.tuning_space import is_legal
+from moe_layer.kernels.runtime.launch import Gpu, dry_run
+from moe_layer.kernels.runtime.offline import compile_for
 
-CARDS = {
-    "sm_80": Card("A100", "cuda", 80, 108, 163 * 1024),
-    "sm_86": Card("RTX 3090", "cuda", 86, 82, 99 * 1024),
-    "sm_90": Card("H100", "cuda", 90, 132, 227 * 1024),
-    "gfx942": Card("MI300X", "hip", "gfx942", 304, 64 * 1024, 8),
+GPUS = {
+    "sm_80": Gpu("A100", "cuda", 80, 108, 163 * 1024),
+    "sm_86": Gpu("RTX 3090", "cuda", 86, 82, 99 * 1024),
+    "sm_90": Gpu("H100", "cuda", 90, 132, 227 * 1024),
+    "gfx942": Gpu("MI300X", "hip", "gfx942", 304, 64 * 1024, 8),
 }
 PROBLEMS = {
     "qwen3": Problem(16384, 2048, 768, 128, 8),
@@ -33,27 +34,27 @@ PROBLEMS = {
 }
 
 
-def run_default(card, backend, changes, gemm):
+def run_default(gpu, backend, changes, gemm):
     """On the default tile, with `changes` where they are legal."""
     if backend == "hopper":
-        from moe_layer.kernels.hopper.kernel import can_run
+        from moe_layer.kernels.gemm.hopper.rules import supports
 
-        assert can_run(gemm), f"{gemm.name} would fall back"
-    default = default_tile(backend, gemm.shape, card)
+        assert supports(gemm), f"{gemm.name} would fall back"
+    default = default_tile(backend, gemm.shape, gpu)
     changed = default._replace(**changes)
-    products.run_with_tile(gemm, backend, changed if is_legal(backend, changed, gemm.shape, card) else default, card)
+    runner.run_with_tile(gemm, backend, changed if is_legal(backend, changed, gemm.shape, gpu) else default, gpu)
 
 
-def block_launches(card, backend, problem, changes):
-    with dry_run(card) as launches:
-        products_of(problem, torch.device("meta"), functools.partial(run_default, card, backend, changes))
+def block_launches(gpu, backend, problem, changes):
+    with dry_run(gpu) as launches:
+        gemms_of(problem, torch.device("meta"), functools.partial(run_default, gpu, backend, changes))
     return launches
 
 
-def other_launches(card):
+def other_launches(gpu):
     x, weights = torch.empty(64, 256, device="meta").bfloat16(), torch.empty(64, 2, device="meta")
     index, logits = weights.int(), torch.empty(64, 24, device="meta")
-    with dry_run(card) as launches:
+    with dry_run(gpu) as launches:
         rows.gather_rows(x, index.flatten(), 2, weights)
         rows.pair_dots(x, x, index)
         rows.group_sums(x, index.flatten(), index.flatten(), 2, weights)
@@ -65,19 +66,19 @@ def other_launches(card):
 
 def is_serialised(kernel):
     """Where ptxas cannot follow the accumulators, it waits after every instruction (gsb0), and the kernel is slow."""
-    products = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
-    return bool(products) and all("gsb0" in line for line in products)
+    instructions = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
+    return bool(instructions) and all("gsb0" in line for line in instructions)
 
 
-def main(card_name, backend, problem=None, schedule=None):
-    card = CARDS[card_name]
+def main(gpu_name, backend, problem=None, schedule=None):
+    gpu = GPUS[gpu_name]
     changes = {"pingpong": {"block_m": 128, "block_n": 128, "stages": 4}, "cooperative": {"block_m": 128}}.get(
         schedule, {}
     )
     changes |= {"schedule": schedule} if schedule else {}
-    for launch in block_launches(card, backend, PROBLEMS[problem], changes) if problem else other_launches(card):
-        kernel = compile_for(card, launch)
-        assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+    for launch in block_launches(gpu, backend, PROBLEMS[problem], changes) if problem else other_launches(gpu):
+        kernel = compile_for(gpu, launch)
+        assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
         print(kernel.name)
         if backend == "hopper" and is_serialised(kernel):
             print(f"serialised:{kernel.name}")

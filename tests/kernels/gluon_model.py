@@ -1,4 +1,4 @@
-"""A model of `moe_layer.kernels.hopper.gluon` on Triton's interpreter, so that the Hopper kernels run with no GPU.
+"""A model of `moe_layer.kernels.gemm.hopper.gluon` on Triton's interpreter, so that the Hopper kernels run with no GPU.
 
 Each group of warps is a thread, and one runs at a time, in random order. Everything asynchronous happens late: a load
 first fills its block with NaN, and multiplications and stores read theirs only when waited for. So a stage that is

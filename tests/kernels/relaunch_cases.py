@@ -11,13 +11,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from moe_layer.kernels import launch as launching
-from moe_layer.kernels import rows, sort, tape
-from moe_layer.kernels.launch import dry_run
-from moe_layer.kernels.tuning.search import Problem, products_of
-from tests.kernels.compile_cases import CARDS, run_default
+from moe_layer.bench.tile_search import Problem, gemms_of
+from moe_layer.kernels import rows, sort
+from moe_layer.kernels.runtime import launch as launching
+from moe_layer.kernels.runtime import tape
+from moe_layer.kernels.runtime.launch import dry_run
+from tests.kernels.compile_cases import GPUS, run_default
 
-CARD, CPU, STREAM = CARDS["sm_90"], torch.device("cpu"), 7
+GPU, CPU, STREAM = GPUS["sm_90"], torch.device("cpu"), 7
 received = []
 
 
@@ -28,7 +29,7 @@ def install_driver():
         fill_tma_descriptor=lambda *fields: fields,
         fill_tma_descriptor_tiled=lambda *fields: fields,
         build_signature_metadata=repr,
-        get_device_properties=lambda device: {"max_shared_mem": CARD.shared_memory},
+        get_device_properties=lambda device: {"max_shared_mem": GPU.shared_memory},
         load_binary=lambda name, binary, *_: (1, hash(binary), 0, 0, 1024),
         unload_module=lambda module: None,
     )
@@ -56,7 +57,7 @@ def plain(value):
 def launches():
     """Calls that differ in what Triton specialises on, and in what it does not."""
     x, index = torch.empty(4097, dtype=torch.bfloat16), torch.empty(64, 2, dtype=torch.int32)
-    with dry_run(CARD) as found:
+    with dry_run(GPU) as found:
         for source in (x[:4096], x[1:], x[:4096].half()):
             for count in (1, 16, 37):
                 for weights in (None, index.float()):
@@ -65,8 +66,8 @@ def launches():
             sort.sort_pairs(index[:tokens], 4, 2 * tokens)
     for backend in ("triton", "hopper"):
         for tokens in (70, 71):
-            with dry_run(CARD) as block:
-                products_of(Problem(tokens, 64, 64, 2, 2), CPU, functools.partial(run_default, CARD, backend, {}))
+            with dry_run(GPU) as block:
+                gemms_of(Problem(tokens, 64, 64, 2, 2), CPU, functools.partial(run_default, GPU, backend, {}))
             found += block[:5]
     return found
 

@@ -1,4 +1,4 @@
-"""Every kernel compiles, with no GPU, and fits the shared memory of the card that it is for."""
+"""Every kernel compiles, with no GPU, and fits the shared memory of the GPU that it is for."""
 
 import os
 import subprocess
@@ -19,8 +19,8 @@ DEFAULT_TIER = [
 ]
 EVERY_CASE = [
     *(
-        f"{card} triton {problem}"
-        for card in ("sm_80", "sm_86", "sm_90", "gfx942")
+        f"{gpu} triton {problem}"
+        for gpu in ("sm_80", "sm_86", "sm_90", "gfx942")
         for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "adapter", "float32")
     ),
     *(
@@ -54,9 +54,9 @@ def test_the_block(case):
     assert serialised == []
 
 
-@pytest.mark.parametrize("card", ["sm_80", "gfx942"])
-def test_the_router_and_the_row_kernels(card):
-    assert compiled_kernels(f"{card} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
+@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+def test_the_router_and_the_row_kernels(gpu):
+    assert compiled_kernels(f"{gpu} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
 
 
 def test_relaunches_and_tapes_launch_just_as_triton_would():

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import test_grouped_gemm
 from tests.cases import (
     Target,
     assert_adapter_matches_merged_weights,
@@ -15,15 +14,16 @@ from tests.cases import (
     make_inputs,
     needs_interpreter,
 )
-from tests.fp8 import test_arithmetic as fp8
-from tests.test_fused_experts import VARIANTS
+from tests.ops import test_fp8 as fp8
+from tests.ops import test_grouped_gemm
+from tests.ops.test_fused_experts import VARIANTS
 
 tl = pytest.importorskip("triton.language")
 
-from moe_layer import ops  # noqa: E402
-from moe_layer.kernels import hopper, products  # noqa: E402
-from moe_layer.kernels.gemm import Tile  # noqa: E402
-from moe_layer.kernels.launch import card_of  # noqa: E402
+from moe_layer.kernels.gemm import hopper, runner  # noqa: E402
+from moe_layer.kernels.gemm.plan import Tile  # noqa: E402
+from moe_layer.kernels.runtime.launch import gpu_of  # noqa: E402
+from moe_layer.ops import api, stored_experts  # noqa: E402
 from tests.kernels import gluon_model  # noqa: E402
 from tests.kernels.test_tuning import use_where_legal  # noqa: E402
 
@@ -38,7 +38,7 @@ TILES = {
 
 
 def forget_hopper_modules():
-    for name in [name for name in sys.modules if name.startswith(f"{hopper.__name__}.")]:
+    for name in [name for name in sys.modules if name.startswith(f"{hopper.__name__}.") and "rules" not in name]:
         del sys.modules[name]
         vars(hopper).pop(name.rpartition(".")[2], None)
 
@@ -48,8 +48,9 @@ def _modelled_hopper():
     forget_hopper_modules()
     sys.modules[f"{hopper.__name__}.gluon"] = gluon_model
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "resolve_backend", lambda backend, device, dtype: backend)
-        patch.setattr(ops, "resolve_fp8_backend", lambda backend, device, dtype: backend)
+        for module in (api, stored_experts):
+            patch.setattr(module, "resolve_backend", lambda backend, device, dtype: backend)
+            patch.setattr(module, "resolve_fp8_backend", lambda backend, device, dtype: backend)
         for kind in (tl.block_type, tl.core.tensor_descriptor_base):
             patch.setattr(kind, "layout", SimpleNamespace(parent=None), raising=False)
         patch.setattr(tl.tuple, "__radd__", lambda self, other: [*other, *self], raising=False)
@@ -75,7 +76,7 @@ def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
 def test_weight_gradients_take_a_last_step_of_any_length_though_loads_overtake_it(tile, monkeypatch):
     use_where_legal(TILES[tile], monkeypatch)
     monkeypatch.setattr(gluon_model, "slow_loads", True)
-    monkeypatch.setattr(products, "card_of", lambda device: card_of(device)._replace(processors=1))
+    monkeypatch.setattr(runner, "gpu_of", lambda device: gpu_of(device)._replace(sms=1))
     ids = ids_with_group_sizes([128 + rows for rows in (16, 17, 32, 33, 48, 49)])
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=16, I=16, E=6, ids=ids.view(-1, 1)))
 

@@ -120,7 +120,7 @@ def test_never_waits_for_the_device_and_replays_in_a_graph(target, K):
 
 @pytest.fixture
 def rival():
-    """Another process on the card, so that our kernels are pre-empted."""
+    """Another process on the GPU, so that our kernels are pre-empted."""
     program = "import torch; x = torch.zeros(2048, 2048).cuda(); print(flush=True)\nwhile True: (x @ x)[0, 0].item()"
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
         assert process.stdout.readline()
@@ -163,7 +163,7 @@ def test_float32_follows_torchs_tf32_setting(precision, low, high):
 
 @needs_hopper
 def test_odd_alignment_falls_back_and_says_so_once():
-    from moe_layer.kernels.products import report_fallback
+    from moe_layer.kernels.gemm.runner import report_fallback
 
     report_fallback.cache_clear()
     target = Target("hopper", "cuda", torch.bfloat16)
@@ -176,10 +176,10 @@ def test_odd_alignment_falls_back_and_says_so_once():
 
 @pytest.mark.parametrize("kilobytes", [64, 99])
 def test_tiles_for_small_cards_are_right(kilobytes, monkeypatch):
-    from moe_layer.kernels import launch
+    from moe_layer.kernels.runtime import launch
 
-    card = launch.card_of(torch.device("cuda", 0))._replace(arch=86, shared_memory=kilobytes * 1024)
-    monkeypatch.setattr(launch, "_card", lambda device: card)
+    gpu = launch.gpu_of(torch.device("cuda", 0))._replace(arch=86, shared_memory=kilobytes * 1024)
+    monkeypatch.setattr(launch, "_gpu", lambda device: gpu)
     target = Target("triton", "cuda", torch.bfloat16)
     assert_matches_oracle(target, make_inputs(target, 700, 512, 256))
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from moe_layer.kernels.spec import ChoiceRule
-from moe_layer.routing import choose
+from moe_layer.core.types import ChoiceRule
+from moe_layer.ops.routing import choose
 from tests.cases import INTERPRETED, ON_GPU, assert_close, poisoned_memory
 
 PLAIN = ChoiceRule(3, False, False, False, 1.0, 1, 1, True)

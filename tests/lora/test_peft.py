@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_layer import add_lora, hf
 from moe_layer.cli import main
-from moe_layer.hf import pieces
+from moe_layer.hf.weights import pieces
 from moe_layer.lora import load_adapter, save_adapter
 from tests.hf.tiny import FAMILIES, assert_match, batch, build, step
 from tests.lora.adapted import as_if_trained

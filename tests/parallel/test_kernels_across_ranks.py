@@ -1,4 +1,4 @@
-"""The real kernels under expert parallelism: two ranks on one card over gloo, or in Triton's interpreter."""
+"""The real kernels under expert parallelism: two ranks on one GPU over gloo, or in Triton's interpreter."""
 
 import dataclasses
 import warnings
@@ -8,7 +8,7 @@ import torch
 
 import moe_layer
 from moe_layer import MoEConfig, Routing
-from moe_layer.bench.dispatch import MirrorWire
+from moe_layer.bench.suites.dispatch import MirrorWire
 from moe_layer.parallel import dispatch_stats
 from moe_layer.parallel.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.traffic import TrafficMeter

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
-from moe_layer.checkpoint_files import CheckpointReader, find_checkpoint
 from moe_layer.parallel import global_state_dict, local_part
 from moe_layer.train import checkpoints
+from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3MoeConfig
 
 from moe_layer.cli import main
-from moe_layer.hf import pieces
+from moe_layer.hf.weights import pieces
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.loop import Loop
 from tests.hf.tiny import FAMILIES, build

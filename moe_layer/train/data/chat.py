@@ -5,9 +5,9 @@ import re
 from datetime import datetime
 from typing import Any
 
+from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataError
 from moe_layer.train.data.documents import Document, Message
-from moe_layer.train.monitor.display import one_line
 
 Span = tuple[int, int]  # of characters
 _MARKS_ITS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")

@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass
 
-from moe_layer.checks import require, require_int, require_one_of
+from moe_layer.core.checks import require, require_int, require_one_of
 
 
 class DataError(ValueError):

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
+from moe_layer.train.console import note, progress_bar
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document
 from moe_layer.train.data.encoder import TOKEN, Encoder
 from moe_layer.train.data.sources import Source
 from moe_layer.train.data.store import FORMAT_VERSION, Facts, build_once
-from moe_layer.train.monitor.display import note, progress_bar
 
 INDEX = np.dtype("<i8")
 _BATCH_CHARACTERS = 1 << 20  # enough for the tokenizer's threads; it takes about 100 bytes for each

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_layer.checks import require, require_int
+from moe_layer.core.checks import require, require_int
 from moe_layer.train.data.batch import NO_SEQUENCE, Batch, collate
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.corpus import tokenise

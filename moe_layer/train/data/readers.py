@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, find_column, require_column, to_document
 from moe_layer.train.data.files import InputFile, format_of
 from moe_layer.train.data.json_rows import json_rows
-from moe_layer.train.monitor.display import one_line
 
 Rows = Iterator[tuple[Any, str]]  # a row, and where it is
 

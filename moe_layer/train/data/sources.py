@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, to_document
 from moe_layer.train.data.files import find_files, open_file
 from moe_layer.train.data.readers import read_documents
-from moe_layer.train.monitor.display import one_line
 
 
 class Source(Protocol):

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.monitor.display import one_line
 
 BYTES = "bytes"
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")

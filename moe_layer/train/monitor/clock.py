@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moe_layer.checks import require_one_of
+from moe_layer.core.checks import require_one_of
 
 PHASES = ("data", "forward", "backward", "optimizer")
 

@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import dataclass, field
 
-from moe_layer.checks import require_one_of
+from moe_layer.core.checks import require_one_of
 
 _OFF = ("off", "disabled", "False")  # "disabled" is wandb's word, and YAML reads a bare `off` as False
 

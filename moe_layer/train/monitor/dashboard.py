@@ -6,8 +6,8 @@ import wandb
 from wandb_workspaces.reports.v2 import LinePlot, MediaBrowser
 from wandb_workspaces.workspaces import Section, Workspace
 
+from moe_layer.train.console import one_line
 from moe_layer.train.monitor.config import WandbConfig
-from moe_layer.train.monitor.display import one_line
 from moe_layer.train.monitor.panels import SECTIONS, Panel
 from moe_layer.train.monitor.wandb_log import logged_in
 

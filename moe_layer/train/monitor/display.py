@@ -1,21 +1,19 @@
 """What a person sees: live bars in a terminal, and plain lines in a log. No text is ever read as markup."""
 
 import math
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-_SECONDS_BETWEEN_LINES = 10.0
+from moe_layer.train.console import SECONDS_BETWEEN_LINES
+
 _LINES_A_RUN = 20  # at least
 _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("loss", "loss", "{:.4f}".format),
@@ -26,42 +24,6 @@ _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("peak_memory_gib", "memory", "{:.1f} GiB".format),
     ("routing/imbalance", "imbalance", "{:.2f}".format),
 )
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function of the amount done and a remark."""
-    console = Console(stderr=True)
-    if console.is_interactive:
-        columns = (
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[remark]}", markup=False),
-            TimeRemainingColumn(),
-        )
-        with Progress(*columns, console=console, transient=True) as progress:
-            task = progress.add_task(title, total=total, remark="")
-            yield lambda done, remark: progress.update(task, completed=done, remark=remark)
-        return
-    note(title)
-    printed = time.monotonic()
-
-    def show(done: int, remark: str) -> None:
-        nonlocal printed
-        if time.monotonic() - printed >= _SECONDS_BETWEEN_LINES:
-            note(f"{title}: {done / max(total, 1):.0%}, {remark}")
-            printed = time.monotonic()
-
-    yield show
 
 
 class Display:
@@ -81,7 +43,7 @@ class Display:
         step, now = record["step"], time.monotonic()
         if self._live:
             self._live.update(Group(self._bar(record), _figures(record)))
-        overdue = not self._live and now - self._printed >= _SECONDS_BETWEEN_LINES
+        overdue = not self._live and now - self._printed >= SECONDS_BETWEEN_LINES
         milestone = step in (self._start_step + 1, self._steps) or step % max(1, self._steps // _LINES_A_RUN) == 0
         if overdue or milestone or record.get("skipped"):
             self._print(Text.assemble(self._counter(step), "  ", _figures(record)))

@@ -1,13 +1,13 @@
-"""The arithmetic that a token costs, and the most that a card can do."""
+"""The arithmetic that a token costs, and the most that a GPU can do."""
 
 import re
 
 import torch
 from torch import nn
 
-from moe_layer.layer import moe_layers
+from moe_layer.nn.layer import moe_layers
 
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first pattern that the card's name holds is used.
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first pattern that the GPU's name holds is used.
 _PEAKS = (
     (r"H[12]00 NVL", 835.0),
     (r"H[18]00 PCIe", 756.0),
@@ -20,11 +20,11 @@ _PEAKS = (
 )
 
 
-def peak_tflops(card: str, dtype: torch.dtype) -> float | None:
-    """None for an unknown card, for a slice of one, and for fp32, whose peak depends on TF32."""
-    if dtype not in (torch.bfloat16, torch.float16) or "MIG" in card:
+def peak_tflops(gpu: str, dtype: torch.dtype) -> float | None:
+    """None for an unknown GPU, for a slice of one, and for fp32, whose peak depends on TF32."""
+    if dtype not in (torch.bfloat16, torch.float16) or "MIG" in gpu:
         return None
-    return next((peak for pattern, peak in _PEAKS if re.search(rf"\b({pattern})\b", card)), None)
+    return next((peak for pattern, peak in _PEAKS if re.search(rf"\b({pattern})\b", gpu)), None)
 
 
 def flops_per_token(model: nn.Module) -> float:

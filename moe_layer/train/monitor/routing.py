@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moe_layer.balance import routing_stats
+from moe_layer.nn.balance import routing_stats
 from moe_layer.train.monitor.panels import EXPERT_LOAD
 
 

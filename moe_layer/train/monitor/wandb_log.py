@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import wandb
 
+from moe_layer.train.console import note, one_line
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
-from moe_layer.train.monitor.display import note, one_line
 from moe_layer.train.monitor.metrics_file import FILE_NAME, Record
 from moe_layer.train.monitor.panels import EXPERT_LOAD
 

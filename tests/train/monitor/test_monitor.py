@@ -174,7 +174,7 @@ def test_flops_count_active_parameters_once_and_frozen_ones_less():
 
 
 @pytest.mark.parametrize(
-    ("card", "peak"),
+    ("gpu", "peak"),
     [
         ("NVIDIA H100 80GB HBM3", 989),
         ("NVIDIA H100 PCIe", 756),
@@ -185,9 +185,9 @@ def test_flops_count_active_parameters_once_and_frozen_ones_less():
         ("NVIDIA H20", None),
     ],
 )
-def test_a_peak_is_given_only_where_it_is_known(card, peak):
-    assert peak_tflops(card, torch.bfloat16) == peak
-    assert peak_tflops(card, torch.float32) is None
+def test_a_peak_is_given_only_where_it_is_known(gpu, peak):
+    assert peak_tflops(gpu, torch.bfloat16) == peak
+    assert peak_tflops(gpu, torch.float32) is None
 
 
 def straggle(run_dir):

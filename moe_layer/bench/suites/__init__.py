@@ -1,0 +1,1 @@
+"""The suites of `moe-layer bench`. Each has `add_arguments(parser)` and `run(args)`."""

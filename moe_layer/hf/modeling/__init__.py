@@ -1,0 +1,1 @@
+"""Our layer inside the modules of a transformers model."""

@@ -1,0 +1,140 @@
+"""Our layer in the body of transformers' block.
+
+A swap creates no module. It gives the block, its router and its experts new classes that put ours in front of the
+stock ones. Parameters, names, hooks and `isinstance` checks, on which transformers' recording of router logits and
+its initialisation rest, all stay as they were.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.core.autograd_state import in_backward
+from moe_layer.core.checks import INDICES
+from moe_layer.core.types import Routing
+from moe_layer.hf.modeling.families import Family
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.experts import Experts
+from moe_layer.nn.layer import MoELayer
+from moe_layer.nn.router import Router
+
+
+class SwappedRouter(Router):
+    """Returns a tuple, as transformers' routers do: logits [T, E], weights and expert ids."""
+
+    logits_index: int  # some families put the logits elsewhere, in exchange for what is there
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Any:
+        logits = self.logits(x)
+        routing = self.route(logits, mask, expert_ids)
+        return self.reorder(logits.reshape(-1, logits.shape[-1]), routing.weights, routing.expert_ids)
+
+    def reorder(self, *outputs: Tensor) -> tuple[Tensor, ...]:
+        """Between our order and the family's; it is its own inverse."""
+        order = {0: self.logits_index, self.logits_index: 0}
+        return tuple(outputs[order.get(place, place)] for place in range(3))
+
+
+class SwappedBlock(MoELayer):
+    """A `MoELayer` that keeps its family's child names and return type."""
+
+    family: Family
+    input_jitter: float
+    padding_mask: Tensor | None = None  # lent by the decoder layer for the length of its forward
+    was_masked = False  # in the decoder layer's latest forward
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, routing: Routing | Tensor | None = None) -> Any:
+        if mask is None and self.padding_mask is not None:
+            mask = self.padding_mask.to(x.device).reshape(x.shape[:-1])
+        elif mask is None and self.was_masked and self._mask_shapes_gradients() and in_backward():
+            raise RuntimeError(
+                "activation checkpointing is recomputing an MoE block without its decoder layer, which holds the "
+                "attention mask. Checkpoint whole decoder layers, as model.gradient_checkpointing_enable() does"
+            )
+        if self.training and self.input_jitter > 0:
+            x = x * torch.empty_like(x).uniform_(1 - self.input_jitter, 1 + self.input_jitter)
+
+        x = self._masked(x, mask)
+        routing, logits = self._route_with_logits(x, mask, routing)
+        y = self._through_experts(x, routing)
+        y = y.reshape(-1, y.shape[-1]) if self.family.flattens else y
+        if self.family.also_returns is None:
+            return y
+        return y, routing.weights.to(x.dtype) if self.family.also_returns == "weights" else logits
+
+    def _route_with_logits(
+        self, x: Tensor, mask: Tensor | None, given: Routing | Tensor | None
+    ) -> tuple[Routing, Tensor | None]:
+        if isinstance(given, Routing):
+            logits = self.bare_router.logits(x).flatten(0, -2) if self.family.also_returns == "logits" else None
+            return self._route(x, mask, given), logits
+        given = None if given is None else self._per_token("routing", given, x, INDICES).long()
+        logits, weights, expert_ids = self.bare_router.reorder(*self.router(x, mask, given))
+        return Routing(expert_ids, weights), logits
+
+    def _mask_shapes_gradients(self) -> bool:
+        return self.config.has_aux_loss or self.config.skip_padding or self.config.capacity_factor is not None
+
+    @property
+    def bare_router(self) -> SwappedRouter:
+        """The router itself, also when an adapter wraps it."""
+        router: Any = getattr(self, self.family.router)
+        return router if isinstance(router, Router) else router.get_base_layer()  # type: ignore[return-value]
+
+    def _shared_output(self, tokens: Tensor) -> Tensor | None:
+        family = self.family
+        if family.shared_expert is None:
+            return None
+        y = getattr(self, family.shared_expert)(tokens)
+        return (
+            y if family.shared_expert_gate is None else y * getattr(self, family.shared_expert_gate)(tokens).sigmoid()
+        )
+
+
+def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, input_jitter: float) -> None:
+    """Turns a stock block into a `SwappedBlock`, in place."""
+    router, experts = getattr(block, family.router), block.experts
+    mix_in(SwappedRouter, router, selection_bias=family.selection_bias)
+    router.selection_bias_key = family.selection_bias or Router.selection_bias_key
+    router.logits_index = logits_index
+    if not config.router_bias:
+        router.bias = None
+    router.configure(config)
+
+    mix_in(Experts, experts)
+    experts.config, experts.lora = config, None
+    if not config.expert_bias:
+        experts.gate_up_proj_bias = experts.down_proj_bias = None
+
+    mix_in(SwappedBlock, block, router=family.router, shared_expert=family.shared_expert)
+    block.config, block.family, block.input_jitter = config, family, input_jitter
+    if family.shared_expert is None:
+        block.shared_expert = None
+
+
+def mix_in(ours: type[nn.Module], module: nn.Module, **aliases: str | None) -> None:
+    """Puts `ours` in front of the module's class. Each alias is our name for one of the module's own attributes."""
+    renamed = tuple((alias, name) for alias, name in aliases.items() if name is not None and name != alias)
+    module.__class__ = _mixed_class(ours, type(module), renamed)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _mixed_class(ours: type[nn.Module], stock: type[nn.Module], aliases: tuple[tuple[str, str], ...]) -> type:
+    def alias_of(name: str) -> property:
+        return property(lambda self: getattr(self, name))
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not mixed:
+            return object.__reduce_ex__(self, protocol)
+        return _blank_instance, (ours, stock, aliases), self.__getstate__()  # pickle cannot find `mixed` by name
+
+    # The name stays, because wrapping policies and device maps find layers by it.
+    namespace = {alias: alias_of(name) for alias, name in aliases}
+    mixed = type(stock.__name__, (ours, stock), {**namespace, "__reduce_ex__": reduce, "__module__": __name__})
+    return mixed
+
+
+def _blank_instance(*recipe: Any) -> nn.Module:
+    return object.__new__(_mixed_class(*recipe))

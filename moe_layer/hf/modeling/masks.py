@@ -1,0 +1,72 @@
+"""Carries the padding mask from the model's arguments to its MoE blocks, which transformers calls without it.
+
+The mask travels as a keyword argument, so activation checkpointing replays it with the rest of a layer's inputs,
+however many forwards have run since.
+"""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from moe_layer.core.checks import require
+from moe_layer.hf.modeling.blocks import SwappedBlock, mix_in
+
+
+class _LendsMask(nn.Module):
+    """Goes in front of a decoder layer's class."""
+
+    moe_blocks: tuple[SwappedBlock, ...]
+
+    def forward(self, *args: Any, moe_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        for block in self.moe_blocks:
+            if block.was_masked != (moe_mask is not None):  # without masks, torch.compile sees no side effect
+                block.was_masked = moe_mask is not None
+        if moe_mask is None:
+            return super().forward(*args, **kwargs)
+        for block in self.moe_blocks:
+            block.padding_mask = moe_mask
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            for block in self.moe_blocks:
+                block.padding_mask = None
+
+
+class _MaskFromArguments:
+    """A forward pre-hook for the model that calls the decoder layers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.argument_names = tuple(inspect.signature(type(model).forward).parameters)[1:]
+
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
+        inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        if inputs is None or kwargs.get("moe_mask", True) is None:  # an explicit None means "no mask"
+            return None
+        batch, length = inputs.shape[:2]
+        mask = given.get("moe_mask")
+        if mask is not None:
+            shape = getattr(mask, "shape", type(mask))
+            require(shape == (batch, length), "moe_mask", "a tensor of shape [batch, sequence], like the input", shape)
+        else:
+            mask = given.get("attention_mask")
+            if not isinstance(mask, Tensor) or mask.ndim != 2:
+                return None
+            mask = mask[:, -length:]  # it covers cached tokens too
+        return args, {**kwargs, "moe_mask": mask != 0}
+
+
+def connect_mask(model: nn.Module) -> None:
+    """`model` is the innermost transformers model around the blocks: the one that holds the list of layers."""
+    stacks = [child for child in model.children() if isinstance(child, nn.ModuleList)]
+    layers = [layer for stack in stacks if _blocks_in(stack) for layer in stack]
+    for layer in layers:
+        mix_in(_LendsMask, layer)
+        layer.moe_blocks = _blocks_in(layer)  # type: ignore[assignment]
+    if layers:
+        model.register_forward_pre_hook(_MaskFromArguments(model), with_kwargs=True)
+
+
+def _blocks_in(module: nn.Module) -> tuple[SwappedBlock, ...]:
+    return tuple(block for block in module.modules() if isinstance(block, SwappedBlock))

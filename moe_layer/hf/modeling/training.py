@@ -1,0 +1,67 @@
+"""Lets a swapped model train in a script that knows nothing of it: `labels=`, `Trainer`, PEFT."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_layer.hf.internals import save_under_state_dict_keys
+from moe_layer.hf.modeling.adapters import watch_adapters
+from moe_layer.hf.modeling.blocks import SwappedBlock
+from moe_layer.nn.balance import with_aux_loss
+
+
+def prepare_for_training(model: nn.Module) -> None:
+    needs_updates = False
+    for holder in model.modules():
+        if not isinstance(holder, PreTrainedModel):
+            continue
+        blocks = [block for block in holder.modules() if isinstance(block, SwappedBlock)]
+        if not blocks:
+            continue
+        config = blocks[0].config
+        save_under_state_dict_keys(holder)
+        watch_adapters(holder)
+        if hasattr(holder, "num_experts_per_tok"):
+            holder.num_experts_per_tok = config.top_k  # transformers' auxiliary loss reads it
+        if config.has_aux_loss and getattr(holder, "loss_type", None) is not None:
+            holder.loss_function = _LossWithAux(holder.loss_function, blocks)
+        if config.aux_loss_weight > 0:
+            _silence_stock_aux_loss(holder)
+        needs_updates |= blocks[0].router.state.needs_updates
+    if needs_updates or "transformers.trainer" in sys.modules:
+        from moe_layer.hf.modeling.callback import install  # imports Trainer, which is slow
+
+        install()
+
+
+class _LossWithAux:
+    """A model's loss function, followed by `with_aux_loss`. Not a forward hook, which PEFT would skip."""
+
+    def __init__(self, loss_function: Callable[..., Tensor], blocks: list[SwappedBlock]) -> None:
+        self.loss_function = loss_function
+        self.blocks = nn.ModuleList(blocks)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = self.loss_function(*args, **kwargs)
+        if not loss.requires_grad:
+            return loss
+        weight: float | Tensor = 1.0
+        if kwargs.get("num_items_in_batch") is not None:
+            # The loss is already this micro-batch's share of the mean over a step's targets.
+            labels = kwargs["labels"] if "labels" in kwargs else args[1]
+            targets = labels[..., 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+            count = (targets != kwargs.get("ignore_index", -100)).sum().to(loss.device)
+            weight = count / torch.as_tensor(kwargs["num_items_in_batch"], device=loss.device)
+        return with_aux_loss(loss, self.blocks, weight=weight)
+
+
+def _silence_stock_aux_loss(model: PreTrainedModel) -> None:
+    """transformers still reports its own loss, but adds none of it."""
+    if hasattr(model, "router_aux_loss_coef"):
+        model.router_aux_loss_coef = 0.0
+    elif hasattr(getattr(model.config, "text_config", None), "router_aux_loss_coef"):
+        model.config.text_config.router_aux_loss_coef = 0.0  # multimodal models read it from there on every call

@@ -1,0 +1,1 @@
+"""Loading, saving and upcycling the weights of a transformers model."""

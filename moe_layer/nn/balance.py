@@ -1,0 +1,126 @@
+"""The training loop's side of load balancing: the auxiliary gradient's scale, the step's end, the statistics."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layer.core.autograd_state import after_backward
+from moe_layer.core.checks import FLOATS, require, require_tensor
+from moe_layer.nn.layer import moe_layers
+from moe_layer.nn.router import Router
+from moe_layer.nn.router_state import RouterState, Totals
+
+
+@dataclass(frozen=True, eq=False)
+class RoutingStats:
+    """One layer's routing over a step, on all ranks. Every value is a tensor on the layer's device."""
+
+    load: Tensor  # [E]: pairs that chose each expert, dropped ones included
+    tokens: Tensor
+    dropped: Tensor  # pairs
+    load_loss: Tensor  # unweighted; 1 when balanced
+    z_loss: Tensor  # unweighted
+    entropy: Tensor  # of a token's normalised scores, in nats
+
+    @property
+    def imbalance(self) -> Tensor:
+        """The busiest expert's load over the mean."""
+        return self.load.max() * self.load.numel() / self.load.sum().clamp(min=1)
+
+    @property
+    def dead_experts(self) -> Tensor:
+        return (self.load == 0).sum()
+
+
+def with_aux_loss(loss: Tensor, model: nn.Module, *, weight: float | Tensor = 1.0) -> Tensor:
+    """Returns `loss` unchanged. Its backward also trains the layers' load-balancing losses and z-losses.
+
+    They get the gradient that reaches the result, times `weight`, and so follow loss scaling and division by the
+    accumulation steps. If `loss` is already this micro-batch's share of a larger mean, pass that share as `weight`.
+    """
+    require_tensor("loss", loss, (), FLOATS)
+    if isinstance(weight, Tensor):
+        require(weight.numel() == 1, "weight", "a single number", weight.shape)
+        weight = weight.detach().reshape(())
+    else:
+        require(isinstance(weight, int | float) and 0 <= weight < math.inf, "weight", "finite, not negative", weight)
+    states = [router.state for router in _routers(model).values() if router.config.has_aux_loss]
+    for state in states:
+        state.forget_aux_scale()  # left by a backward that raised
+    return _HandOverScale.apply(loss, states, weight) if states else loss
+
+
+class _HandOverScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, states: list[RouterState], weight: float | Tensor) -> Tensor:
+        ctx.states, ctx.weight = states, weight
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        scale = grad.to(torch.promote_types(grad.dtype, torch.float32)) * ctx.weight
+        for state in ctx.states:
+            state.offer_aux_scale(scale)
+            after_backward(state.forget_aux_scale)
+        return grad, None, None
+
+
+@torch.no_grad()
+def update_balance(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -> None:
+    """Ends a step: sums the loads over ranks, moves the selection bias and starts counting afresh.
+
+    Call it on every rank of `group` (by default all ranks) after each optimizer step. It never waits for the device.
+    """
+    routers = list(_routers(model).values())
+    for router, totals in zip(routers, _sum_over_ranks([_current(router) for router in routers], group), strict=True):
+        router.state.close_step(totals)
+        load = totals.counts[:-2]
+        if router.selection_bias is not None and router.config.bias_update_rate > 0:
+            # Against the mean, in integers: loads of 1000 and 1001 must not look alike.
+            direction = torch.sign(load.sum() - load * load.numel())
+            router.selection_bias.add_(direction, alpha=router.config.bias_update_rate)
+        if router.global_load is not None:
+            router.global_load.copy_(torch.where(load.sum() > 0, load, router.global_load))
+
+
+def routing_stats(model: nn.Module) -> dict[str, RoutingStats]:
+    """Each layer's statistics by name, for the step that `update_balance` last ended.
+
+    Before its first call, they cover this rank's training forwards so far.
+    """
+    stats = {}
+    for name, router in _routers(model).items():
+        counts, sums = router.state.last_step or Totals(*(total.clone() for total in _current(router)))
+        tokens, dropped = counts[-2:]
+        stats[name] = RoutingStats(counts[:-2], tokens, dropped, *(sums / tokens.clamp(min=1)))
+    return stats
+
+
+def _routers(model: nn.Module) -> dict[str, Router]:
+    require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
+    # Not `layer.router`, which an adapter library may have wrapped.
+    routers = {name: next(m for m in layer.modules() if isinstance(m, Router)) for name, layer in moe_layers(model)}
+    require(bool(routers), "model", "a module that holds a MoELayer", type(model).__name__)
+    return routers
+
+
+def _current(router: Router) -> Totals:
+    device = router.weight.device
+    return router.state.current or Totals(
+        torch.zeros(router.config.num_experts + 2, dtype=torch.int64, device=device),
+        torch.zeros(3, dtype=torch.float32, device=device),
+    )
+
+
+def _sum_over_ranks(totals: list[Totals], group: "dist.ProcessGroup | None") -> list[Totals]:
+    """Copies of `totals`, summed in one collective. float64 holds the counts exactly."""
+    parts = [part for layer in totals for part in layer]
+    packed = torch.cat([part.to(parts[0].device, torch.float64) for part in parts])
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
+        dist.all_reduce(packed, group=group)
+    summed = [piece.to(part) for piece, part in zip(packed.split([len(p) for p in parts]), parts, strict=True)]
+    return [Totals(*layer) for layer in zip(summed[0::2], summed[1::2], strict=True)]

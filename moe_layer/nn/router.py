@@ -1,0 +1,148 @@
+"""The router: tokens in, a `Routing` out, with the balancing losses attached."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.core.types import Choice, ChoiceRule, Routing
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.router_state import RouterState, Totals, record
+from moe_layer.ops.logits import router_logits
+from moe_layer.ops.routing import apply_capacity, choose, count_pairs
+
+
+class Router(nn.Module):
+    """Scores tokens against experts. Knows nothing of ranks."""
+
+    selection_bias: Tensor | None  # [E], fp32 whatever the model is cast to
+    global_load: Tensor | None  # [E], int64: the last step's loads over all ranks, for global-batch balancing
+    selection_bias_key = "selection_bias"  # its name in the state dict; some of transformers' routers have another
+
+    def __init__(
+        self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        E = config.num_experts
+        self.weight = nn.Parameter(torch.empty(E, config.hidden_size, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(E, device=device, dtype=dtype)) if config.router_bias else None
+        self.configure(config)
+        self.reset_parameters()
+
+    def configure(self, config: MoEConfig) -> None:
+        """Sets up everything but the parameters. A selection bias that is already there keeps its values."""
+        self.config = config
+        biased = config.selection_bias or config.bias_update_rate > 0
+        global_batch = config.aux_loss_weight > 0 and config.aux_loss_scope == "global_batch"
+        zeros = torch.zeros(config.num_experts, dtype=torch.float32, device=self.weight.device)
+        existing = self._buffers.get(self.selection_bias_key)
+        bias = zeros if existing is None else existing.float()
+        self.register_buffer(self.selection_bias_key, bias if biased else None)
+        self.register_buffer("global_load", zeros.long() if global_batch else None)
+        self.state = RouterState(needs_updates=config.bias_update_rate > 0 or global_batch)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.config.init_std)
+        for tensor in (self.bias, self.selection_bias, self.global_load):
+            if tensor is not None:
+                nn.init.zeros_(tensor)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Routing:
+        """x is [..., H] and mask [...]; the routing is over the flattened tokens."""
+        return self.route(self.logits(x), mask, expert_ids)
+
+    def logits(self, x: Tensor) -> Tensor:
+        if self.training and self.config.jitter > 0:
+            x = x * torch.empty_like(x).uniform_(1 - self.config.jitter, 1 + self.config.jitter)
+        return router_logits(x.reshape(-1, x.shape[-1]), self.weight, self.bias).view(*x.shape[:-1], len(self.weight))
+
+    def route(self, logits: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Routing:
+        """logits are [..., E], the last but one axis being the sequence. Given `expert_ids`, it only weights them."""
+        config = self.config
+        per_sequence = config.aux_loss_weight > 0 and config.aux_loss_scope == "sequence"
+        segments = max(logits.shape[:-2].numel(), 1) if per_sequence else 1
+        logits = logits.reshape(-1, config.num_experts)
+        mask = None if mask is None else mask.flatten()
+        choice = choose(logits, self._rule(), self.selection_bias, mask, segments, expert_ids, config.backend)
+        return self._finish(Routing(choice.expert_ids, choice.weights), mask, choice)
+
+    def replay(self, routing: Routing, mask: Tensor | None = None) -> Routing:
+        """Applies the mask and the capacity to a caller's routing, and counts its loads."""
+        if mask is not None:
+            mask = mask.flatten()
+            if self.config.skip_padding:
+                expert_ids = torch.where(mask[:, None], routing.expert_ids, -1)
+                routing = Routing(expert_ids, routing.weights, max_pairs=routing.max_pairs)
+        return self._finish(routing, mask, None)
+
+    def _rule(self) -> ChoiceRule:
+        config = self.config
+        top_groups = config.top_groups or config.num_groups
+        # Scores rank as logits do, until they are added to something; and logits never saturate.
+        scores_matter = self.selection_bias is not None or top_groups < config.num_groups
+        return ChoiceRule(
+            top_k=config.top_k,
+            sigmoid=config.score == "sigmoid",
+            choose_on_scores=config.score_before_topk and scores_matter,
+            normalize=config.weights_sum_to_one,
+            scale=float(config.routing_scale),
+            num_groups=config.num_groups,
+            top_groups=top_groups,
+            skip_padding=config.skip_padding,
+        )
+
+    def _finish(self, routing: Routing, mask: Tensor | None, choice: Choice | None) -> Routing:
+        config, ids = self.config, routing.expert_ids
+        if not self.training and config.capacity_factor is None:
+            return routing
+        tokens = ids.new_full((), ids.shape[0], dtype=torch.int64) if mask is None else mask.sum()
+        if config.capacity_factor is None:
+            dropped = torch.zeros_like(tokens)
+        else:
+            routing, dropped = apply_capacity(routing, config.num_experts, config.capacity_factor, tokens, mask)
+        if not self.training:
+            return routing
+
+        aux_loss = None
+        if choice is None:
+            load = count_pairs(ids if mask is None else torch.where(mask[:, None], ids, -1), config.num_experts)
+            sums = torch.zeros(3, dtype=torch.float32, device=ids.device)
+        else:
+            load = choice.load
+            load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
+            sums = torch.stack([load_loss.detach(), z_loss.detach(), choice.entropy.sum()]).float()
+            if config.has_aux_loss:
+                aux_loss = (config.aux_loss_weight * load_loss + config.z_loss_weight * z_loss) / tokens.clamp(min=1)
+        counts = torch.cat([load.sum(0), tokens[None], dropped[None]])
+        weights = record(self.state, routing.weights, aux_loss, Totals(counts, sums))
+        return Routing(routing.expert_ids, weights, max_pairs=routing.max_pairs)
+
+    def _load_loss(self, choice: Choice) -> Tensor:
+        """E · Σₑ (e's share of the pairs) · (e's probability), summed over tokens: 1 a token when balanced."""
+        load = choice.load
+        if self.global_load is not None:
+            load = torch.where(self.global_load.sum() > 0, self.global_load, 1)  # even, before the first step
+        share = load.to(choice.probability.dtype) / load.sum(-1, keepdim=True).clamp(min=1)
+        return self.config.num_experts * (share * choice.probability).sum()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps the selection bias in fp32: in bf16, 1.0 + 0.001 is 1.0."""
+        exact = self.selection_bias
+        super()._apply(fn, recurse)
+        self._restore_fp32_bias(exact)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """With `assign=True` the bias would take the checkpoint's dtype."""
+        super()._load_from_state_dict(*args, **kwargs)
+        self._restore_fp32_bias(self.selection_bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "ledger" in state:  # its name in the first release
+            state["state"] = state.pop("ledger")
+        super().__setstate__(state)
+
+    def _restore_fp32_bias(self, values: Tensor | None) -> None:
+        if values is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
+            setattr(self, self.selection_bias_key, values.to(self.selection_bias.device, torch.float32))
