@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_layer.nn.layer import moe_layers
 from moe_layer.ops.loss import linear_cross_entropy
-from moe_layer.train.attention import PACKED, Documents
+from moe_layer.train.attention import PACKED, packed_rows
 from moe_layer.train.data.batch import IGNORED, MicroBatch
 
 
@@ -36,14 +36,16 @@ def compile_dense_parts(model: Any) -> None:
 
 
 def _fused_loss(model: Any, batch: MicroBatch) -> Tensor:
-    hidden = _decoder(model)(**_inputs(batch)).last_hidden_state
+    with packed_rows(batch.position_ids):
+        hidden = _decoder(model)(**_inputs(batch)).last_hidden_state
     if (divisor := getattr(model.config, "logits_scaling", 1)) != 1:  # Granite's
         hidden = hidden / divisor
     return linear_cross_entropy(hidden, model.get_output_embeddings().weight, batch.labels, reduction="sum")
 
 
 def _loss_of_logits(model: Any, batch: MicroBatch) -> Tensor:
-    logits = type(model).forward(model, **_inputs(batch)).logits
+    with packed_rows(batch.position_ids):
+        logits = type(model).forward(model, **_inputs(batch)).logits
     return F.cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
@@ -56,7 +58,6 @@ def _inputs(batch: MicroBatch) -> dict[str, Any]:
     return {
         "input_ids": batch.input_ids,
         "position_ids": batch.position_ids,
-        "documents": Documents((batch.position_ids == 0).cumsum(1), batch.cu_seqlens) if batch.packed else None,
         # Given no mask, transformers would wait for the device to look for borders itself. Ours ignores this one.
         "attention_mask": batch.input_ids.new_ones(batch.input_ids.shape) if batch.mask is None else batch.mask,
         "moe_mask": batch.mask,

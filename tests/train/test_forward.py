@@ -2,15 +2,18 @@
 
 import copy
 import functools
+import inspect
 from itertools import pairwise
+from types import MethodType
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention
 
 from moe_layer import hf
 from moe_layer.cli import main as moe_layer_command
-from moe_layer.train import attention
+from moe_layer.train.attention import softmax
 from moe_layer.train.data import MicroBatch
 from moe_layer.train.forward import attach_loss, compile_dense_parts
 from tests.hf import tiny
@@ -76,45 +79,6 @@ def test_a_head_that_the_fused_loss_cannot_take_needs_the_logits():
     assert max(errors(ours(stock, fused=False), stock, batch_of(PACKED))) < 1e-5
 
 
-def test_flash_attention_gets_the_right_heads_and_borders(monkeypatch):
-    calls = []
-
-    def plain_varlen(q, k, v, offsets, _, *lengths, scale, window_size):
-        calls.append(window_size)
-        documents = [[x[start:end].transpose(0, 1) for x in (q, k, v)] for start, end in pairwise(offsets.tolist())]
-        outputs = [F.scaled_dot_product_attention(*document, is_causal=True, scale=scale) for document in documents]
-        return torch.cat([output.transpose(0, 1) for output in outputs])
-
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    monkeypatch.setattr(attention, "_flash_applies", lambda *_: True)
-    stock = tiny.build("qwen3_moe")
-    assert stock.config.num_key_value_heads < stock.config.num_attention_heads
-    assert max(errors(ours(stock), stock, batch_of(PACKED))) < 1e-5
-    assert set(calls) == {(-1, 0)}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True])
-def test_flash_attention_on_the_gpu(compiled):
-    """Against the dense mask, which fp32 takes."""
-    inputs = [torch.randn(2, 256, heads, 64, device="cuda").bfloat16().transpose(1, 2) for heads in (4, 2, 2)]
-    inputs = [each.requires_grad_() for each in inputs]
-    batch = batch_of([100, 1, 155, 250, 6]).to("cuda")
-    documents = attention.Documents((batch.position_ids == 0).cumsum(1), batch.cu_seqlens)
-    module = torch.nn.Module()
-    module.num_key_value_groups = 2
-
-    def attend(*qkv):
-        return attention.packed_attention(module, *qkv, None, documents=documents, scaling=0.2)[0]
-
-    assert attention._flash_applies(inputs[0], inputs[2])
-    got, want = (torch.compile(attend) if compiled else attend)(*inputs), attend(*(each.float() for each in inputs))
-    grad = torch.randn_like(got)
-    results = ((out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (got, want))
-    for flash, dense in zip(*results, strict=True):
-        assert (flash - dense).float().norm() / dense.float().norm() < 0.01
-
-
 def test_compiled_dense_parts_match_and_share_their_graphs(monkeypatch):
     graphs = []
 
@@ -129,6 +93,27 @@ def test_compiled_dense_parts_match_and_share_their_graphs(monkeypatch):
     compile_dense_parts(model)
     assert max(errors(model, stock, batch_of(PACKED))) < 1e-5
     assert len(graphs) == 2  # one norm and one attention
+
+
+def test_layers_with_and_without_a_window_share_a_graph_of_flex_attention(monkeypatch):
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(softmax, "_has_flex_kernels", lambda _: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    stock = tiny.build("gpt_oss", num_hidden_layers=4, sliding_window=4)
+    model = ours(stock)
+    for layer in model.model.layers:
+        # Where the `kernels` package is installed, its wrapper has a guard of its own.
+        forward = MethodType(inspect.unwrap(type(layer.self_attn).forward), layer.self_attn)
+        layer.self_attn.forward = torch.compile(forward, backend=keep, fullgraph=True, dynamic=False)
+    for lengths in (PACKED, UNPACKED):
+        assert max(errors(model, stock, batch_of(lengths))) < 1e-5
+    assert len(graphs) == 1
 
 
 def test_the_training_step_benchmark_runs(capsys, tmp_path):
