@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_layer.nn.layer import moe_layers
 from moe_layer.ops.loss import linear_cross_entropy
-from moe_layer.train.attention import PACKED, packed_rows
+from moe_layer.train.attention import keep_documents_apart, packed_rows
 from moe_layer.train.data.batch import IGNORED, MicroBatch
 
 
@@ -21,9 +21,7 @@ def attach_loss(model: Any, *, fused: bool = True) -> None:
         raise ValueError(
             f"the fused loss takes a plain linear head, and this model has {obstacle}: set train.loss=logits"
         )
-    model.set_attn_implementation(PACKED)
-    if _decoder(model).config._attn_implementation != PACKED:
-        raise ValueError(f"{type(model).__name__} does not use transformers' attention interface, which packing needs")
+    keep_documents_apart(model)
     model.forward = MethodType(_fused_loss if fused else _loss_of_logits, model)
 
 

@@ -20,6 +20,13 @@ PACKED = "moe_layer_packed"
 _position_ids: ContextVar[Tensor] = ContextVar("position_ids")
 
 
+def keep_documents_apart(model: Any) -> None:
+    """From now on the model runs only within `packed_rows`."""
+    model.set_attn_implementation(PACKED)
+    if model.config.get_text_config()._attn_implementation != PACKED:
+        raise ValueError(f"{type(model).__name__} does not use transformers' attention interface, which packing needs")
+
+
 @contextmanager
 def packed_rows(position_ids: Tensor) -> Iterator[None]:
     """Goes around a model's forward pass, since transformers does not show `position_ids` to a backend's mask."""
