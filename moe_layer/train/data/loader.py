@@ -48,6 +48,7 @@ class Data:
         )
         self._seq_len, self._global_batch_size, self._micro_batch_size = seq_len, global_batch_size, micro_batch_size
         self._seed, self._rank, self._world_size = seed, rank, world_size
+        self._shift = 0  # in sequences, from earlier steps of another batch size
         self._pad_id = tokenizer.eos_token_id or 0  # a pad token may be one that the model has no row for
 
         source = training_source(config)
@@ -70,14 +71,14 @@ class Data:
         share = 1 if eval_source else config.eval_fraction
         self._held_out = min(math.ceil(share * self._evaluation.count), config.eval_sequences)
         self._set_aside = 0 if eval_source else self._held_out
-        self._epoch_size = self._training.count - self._set_aside
+        self.epoch_size = self._training.count - self._set_aside
 
         corpus = self._training.corpus
         amount = (
             f"{corpus.documents:,} document{'s' * (corpus.documents > 1)}, {corpus.tokens:,} tokens; "
-            f"{self._epoch_size:,} sequences of {seq_len:,} to train on and {self._held_out:,} held out"
+            f"{self.epoch_size:,} sequences of {seq_len:,} to train on and {self._held_out:,} held out"
         )
-        if self._epoch_size < global_batch_size:
+        if self.epoch_size < global_batch_size:
             raise DataError(
                 f"too little data for one batch of {global_batch_size:,} sequences: {source.name} has {amount}. "
                 "Add data, or lower train.global_batch_size or train.seq_len"
@@ -93,9 +94,9 @@ class Data:
     def batch(self, step: int) -> Batch:
         """Steps count from 1. An epoch visits each training sequence once, and the next starts in mid-batch."""
         require_int("step", step, 1)
-        drawn = np.arange((step - 1) * self._global_batch_size, step * self._global_batch_size)
-        epochs, places = np.divmod(drawn, self._epoch_size)
-        order = [shuffled(places[epochs == n], self._epoch_size, f"{self._seed} {n}") for n in np.unique(epochs)]
+        drawn = np.arange(self.drawn(step - 1), self.drawn(step))
+        epochs, places = np.divmod(drawn, self.epoch_size)
+        order = [shuffled(places[epochs == n], self.epoch_size, f"{self._seed} {n}") for n in np.unique(epochs)]
         return self._deal(self._training, _split_order(self._training, self._set_aside + np.concatenate(order)))
 
     def held_out(self) -> Batch | None:
@@ -104,8 +105,21 @@ class Data:
             return None
         return self._deal(self._evaluation, _split_order(self._evaluation, np.arange(self._held_out)))
 
+    def drawn(self, step: int) -> int:
+        """How many sequences the steps up to `step` take."""
+        return step * self._global_batch_size + self._shift
+
+    def continue_from(self, step: int, drawn: int) -> None:
+        """The steps up to `step` took that many sequences, perhaps in batches of another size."""
+        self._shift = drawn - step * self._global_batch_size
+
     def epochs(self, step: int) -> float:
-        return step * self._global_batch_size / self._epoch_size
+        return self.drawn(step) / self.epoch_size
+
+    def steps_for(self, epochs: float) -> int:
+        """The step that completes so many passes over the data."""
+        sequences = math.ceil(round(epochs * self.epoch_size, 6))  # 1.1 × 10 is a little above 11
+        return math.ceil((sequences - self._shift) / self._global_batch_size)
 
     def _deal(self, sequences: Sequences, indices: np.ndarray) -> Batch:
         """In turn, so that a micro-batch of a given size holds the same sequences on any number of ranks."""

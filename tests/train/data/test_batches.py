@@ -137,6 +137,16 @@ def test_a_batch_runs_on_into_the_next_epoch(load, text_file):
     assert [row for step in range(1, 60) for row in sequences(fives.batch(step))][: len(expected)] == expected
 
 
+def test_the_data_goes_on_where_it_was_after_the_batch_size_changed(load, text_file):
+    single, before, after = (load(text_file, global_batch_size=size) for size in (1, 3, 8))
+    after.continue_from(5, before.drawn(5))
+    seen = [row for step in range(1, 8) for row in sequences((before if step <= 5 else after).batch(step))]
+    assert seen == epoch(single)[: 5 * 3 + 2 * 8]
+    for data in (single, before, after):
+        for epochs in (0.5, 1, 1.1, 3):
+            assert data.epochs(data.steps_for(epochs) - 1) < epochs <= data.epochs(data.steps_for(epochs))
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000, 4097])
 def test_the_shuffle_is_a_permutation(size):
     assert sorted(shuffled(np.arange(size), size, "key")) == list(range(size))
