@@ -10,7 +10,7 @@ from typing import Any
 
 from moe_layer.train.data.config import DataError
 from moe_layer.train.data.documents import find_column
-from moe_layer.train.data.files import InputFile
+from moe_layer.train.data.input_file import InputFile
 
 _BLOCK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # joined files have a byte-order mark inside, and DOS ends one with Ctrl-Z

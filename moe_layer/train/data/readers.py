@@ -11,7 +11,8 @@ from typing import Any
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, find_column, require_column, to_document
-from moe_layer.train.data.files import InputFile, format_of
+from moe_layer.train.data.files import format_of
+from moe_layer.train.data.input_file import InputFile
 from moe_layer.train.data.json_rows import json_rows
 
 Rows = Iterator[tuple[Any, str]]  # a row, and where it is
@@ -135,7 +136,7 @@ def _parquet(file: InputFile, config: DataConfig) -> Rows:
 
     with ExitStack() as stack:
         content = file.content
-        if file.compressed:  # Parquet is read from its end
+        if content is not file.raw:  # Parquet is read from its end
             content = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file.content, content)
         try:

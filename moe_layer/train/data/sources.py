@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, to_document
-from moe_layer.train.data.files import find_files, open_file
+from moe_layer.train.data.files import find_files
+from moe_layer.train.data.input_file import open_file
 from moe_layer.train.data.readers import read_documents
 
 
@@ -51,7 +52,7 @@ class Files:
         done = 0
         for path in self.files:
             with open_file(path, self._config.encoding) as file:
-                yield from ((document, done + file.position) for document in read_documents(file, self._config))
+                yield from ((document, done + file.raw.tell()) for document in read_documents(file, self._config))
             done += path.stat().st_size
 
 

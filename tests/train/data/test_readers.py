@@ -186,7 +186,7 @@ BROKEN = [
     ("a.csv", 'id,text\n1,a\n2,"open\n3,c\n', "line 3: a quoted cell is not closed"),
     ("a.csv", "kind;body\ntext;hello\n", "line 1: no column .* are 'kind', 'body'"),
     ("a.csv", "text,text\na,b\n", "2 columns are named 'text'"),
-    ("a.csv", b"PK\x03\x04 a spreadsheet", "Office"),
+    ("a.csv", b"PK\x03\x04\x14\x00\x06\x00 a spreadsheet", "Office"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-20], r"a\.jsonl\.gz: cannot be read"),
     ("a.parquet", as_parquet(ROWS)[:-20], "cannot be read as Parquet"),
