@@ -1,14 +1,12 @@
 """From the command line to a `Config`, through Hydra."""
 
-import difflib
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import cast
+from typing import cast, get_type_hints
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -18,15 +16,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from moe_layer.train.config import Config, flatten
+from moe_layer.train.config import DEFAULTS, Config, no_such_setting
 from moe_layer.train.errors import JobError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
-_KEYS = tuple(flatten(asdict(Config())))
-_PATHS = {"run.dir", "model.name", "lora.adapter"} | {
-    f"data.{key}" for key in ("path", "eval_path", "cache_dir", "tokenizer", "chat_template", "column")
+_TYPES = {
+    f"{section}.{name}": kind
+    for section, schema in get_type_hints(Config).items()
+    for name, kind in get_type_hints(schema).items()
 }
+_PATH_OR_PATHS = ("data.path", "data.eval_path")
 # Hydra would give each rank a folder and a log under outputs/. The job has one folder, run.dir. These are not in
 # conf/config.yaml because --config-path replaces that file.
 _NO_OUTPUT = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
@@ -49,9 +49,13 @@ def parse(arguments: Sequence[str]) -> Config | None:
             return None
         # Checked against the schema again, because `+typo=1` gets past Hydra.
         plain = cast(dict, OmegaConf.to_container(trees[0], throw_on_missing=True))
-        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
     except (HydraException, OmegaConfBaseException, MissingConfigException, YAMLError, ValueError) as error:
         raise JobError(_explain(error)) from error
+    # Only here can the user's train.steps be told from a preset's, which train.epochs replaces.
+    if config.train.epochs is not None and config.train.steps and any(w.startswith("train.steps=") for w in arguments):
+        raise JobError("train.steps and train.epochs both say how long to train: set one, or train.epochs=null")
+    return config
 
 
 def presets() -> list[str]:
@@ -76,12 +80,10 @@ def _for_hydra(arguments: Sequence[str]) -> Iterator[str]:
         key, _, value = override.partition("=")
         if key == "model" and not _is_preset(value, flags):
             yield from ("model=pretrained", f"model.name={_literal(value)}")
-        elif key in _PATHS:
-            yield f"{key}={_literal(value)}"
         elif key.startswith(("model.config.", "engine.config.")):
             yield f"++{override}"
         else:
-            yield override
+            yield f"{key}={_as_typed(key.lstrip('+'), value)}"
     yield from flags
 
 
@@ -95,8 +97,19 @@ def _is_preset(value: str, flags: list[str]) -> bool:
     return False
 
 
+def _as_typed(key: str, value: str) -> str:
+    """Hydra's grammar would make numbers of 3.10 and 1e-4, and choke on the commas and accents of file names."""
+    is_list = value.startswith("[") and value.endswith("]")
+    if key in _PATH_OR_PATHS and (not is_list or os.path.exists(value)):
+        return _literal(value)
+    if is_list and (key in _PATH_OR_PATHS or _TYPES.get(key) == list[str]):
+        items = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,\s][^,]*)""", value[1:-1])
+        return f"[{','.join(_literal(item.strip()) for item in items)}]"
+    is_text = _TYPES.get(key) in (str, str | None) and key != "wandb.mode"  # which also takes false
+    return _literal(value) if is_text else value
+
+
 def _literal(value: str) -> str:
-    """File names hold commas, brackets and accents, which Hydra's grammar would choke on."""
     if value == "null" or value.startswith(("'", '"')):
         return value
     return QuotedString(value, Quote.single).with_quotes()
@@ -125,7 +138,6 @@ def _explain(error: Exception) -> str:
     if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:
         return str(error).split("Config search path")[0]
     key = str(cause.full_key)
-    if isinstance(cause, KeyError | AttributeError) and key not in _KEYS:
-        close = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.55)
-        return f"there is no setting {key}; " + (f"did you mean {close[0]}?" if close else "--cfg job lists them")
+    if isinstance(cause, KeyError | AttributeError) and key not in DEFAULTS:
+        return no_such_setting(key)
     return f"{key}: {str(cause).splitlines()[0]}"

@@ -1,14 +1,18 @@
 """The typed schema of a job, with its defaults. `docs/training.md` describes each key."""
 
-import math
+import difflib
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from moe_layer.core.checks import require, require_int, require_one_of
+from moe_layer.core.checks import require, require_int
 from moe_layer.lora.adding import check_settings
 from moe_layer.nn.config import MoEConfig
 from moe_layer.train.data.config import DataConfig
 from moe_layer.train.monitor.config import WandbConfig
+from moe_layer.train.rules import FRACTION, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_least, check_fields, one_of, rule
+
+_BETAS = rule("two numbers in [0, 1)", lambda pair: len(pair) == 2 and all(0 <= beta < 1 for beta in pair))
 
 # Every field of MoEConfig, where None means "as the model has it".
 MoEOverrides: Any = make_dataclass(
@@ -20,13 +24,13 @@ MoEOverrides: Any = make_dataclass(
 
 @dataclass
 class ModelConfig:
-    name: str | None = None  # a hub name, a transformers folder, or another run or its checkpoint
+    name: Annotated[str | None, NOT_EMPTY] = None  # a hub name, a transformers folder, or another run or its checkpoint
     architecture: str | None = None  # without a name: a model type of transformers, such as qwen3_moe
     config: dict[str, Any] = field(default_factory=dict)  # sets fields of the transformers config
     pretrained: bool = True  # False: take only the config and the tokenizer from `name`
     upcycle: bool = False  # the model is dense; moe.num_experts and moe.top_k say what it becomes
-    upcycle_noise: float = 0.0
-    quantize: str | None = None  # "nf4": pack the frozen experts of a 16-bit checkpoint as they load
+    upcycle_noise: Annotated[float, NOT_NEGATIVE] = 0.0
+    quantize: Annotated[str | None, one_of("nf4")] = None  # packs the frozen experts of a 16-bit model as they load
 
 
 @dataclass
@@ -35,70 +39,86 @@ class LoraConfig:
     alpha: float | None = None  # None: the rank
     dropout: float = 0.0
     modules: list[str] = field(default_factory=list)  # linear layers that get PEFT's adapters, beside the experts
-    adapter: str | None = None  # a PEFT folder to start from
+    adapter: Annotated[str | None, NOT_EMPTY] = None  # a PEFT folder to start from
 
 
 @dataclass
 class EngineConfig:
-    name: str = "fsdp"
+    name: Annotated[str, one_of("fsdp", "deepspeed")] = "fsdp"
     zero_stage: int | None = None  # DeepSpeed's
     config: dict[str, Any] = field(default_factory=dict)  # further keys of DeepSpeed's own config
 
 
 @dataclass
 class ParallelConfig:
-    ep: int = 1
-    max_rows: int | None = None  # that a rank accepts in one layer; None: dropless
-    dispatch: str | None = None  # "counted" or "fixed"; None: the quicker one for this job
-    rebalance_every: int = 0  # steps between looks at whether moving experts would even the ranks out; 0: never
-    timeout: float = 600.0  # seconds, for every collective
+    ep: Annotated[int, at_least(1)] = 1
+    max_rows: Annotated[int | None, at_least(1)] = None  # that a rank accepts in one layer; None: dropless
+    dispatch: Annotated[str | None, one_of("counted", "fixed")] = None  # None: the quicker one for this job
+    rebalance_every: Annotated[int, at_least(0)] = 0  # steps between chances to move experts between ranks; 0: never
+    timeout: Annotated[float, POSITIVE] = 600.0  # seconds, for every collective from the first step on
+    start_timeout: Annotated[float, POSITIVE] = 21600.0  # before that, when a rank may be downloading or tokenising
 
 
 @dataclass
 class TrainConfig:
-    steps: int = 200
-    epochs: float | None = None  # passes over the data, in the place of steps
-    seq_len: int = 128
-    global_batch_size: int = 16  # sequences
-    micro_batch_size: int | None = None  # sequences; None: chosen to fit the GPU
-    fallback_micro_batch_size: int | None = None  # where it cannot be chosen; None: a rank's whole share
-    precision: str | None = None  # "bf16" or "fp32"; None: bf16 on a GPU
-    device: str | None = None  # "cuda" or "cpu"; None: a GPU if there is one
-    seed: int = 0
-    activation_checkpointing: bool | None = None  # None: recompute as little as memory allows
+    steps: Annotated[int, at_least(0)] = 200  # 0: only evaluate
+    epochs: Annotated[float | None, POSITIVE] = None  # passes over the data, in the place of steps
+    seq_len: Annotated[int, at_least(1)] = 128
+    global_batch_size: Annotated[int, at_least(1)] = 16  # sequences
+    micro_batch_size: Annotated[int | None, at_least(1)] = None  # sequences; None: chosen to fit the GPU
+    fallback_micro_batch_size: Annotated[int | None, at_least(1)] = None  # if it cannot be; None: a rank's whole share
+    precision: Annotated[str | None, one_of("bf16", "fp32")] = None  # None: bf16 on a GPU
+    device: Annotated[str | None, one_of("cuda", "cpu")] = None  # None: a GPU if there is one
+    seed: Annotated[int, at_least(0)] = 0
+    recompute: Annotated[str | None, one_of("none", "experts", "most", "all")] = None  # None: as little as fits
+    activation_checkpointing: bool | None = None  # True stands for recompute="all", and False for "none"
     compile: bool | None = None  # None: on a GPU
     cuda_graphs: bool | None = None  # None: on a GPU, where the job allows it
-    loss: str = "fused"  # or "logits": the model's own head, and torch's cross-entropy
-    eval_every: int = 100  # and at the last step; 0: never
-    max_skipped_steps: int = 10  # in a row, for non-finite gradients
-    profile_step: int | None = None
+    loss: Annotated[str, one_of("fused", "logits")] = "fused"  # "logits": the model's head and torch's cross-entropy
+    eval_every: Annotated[int, at_least(0)] = 100  # and at the last step; 0: never
+    max_skipped_steps: Annotated[int, at_least(1)] = 10  # in a row, for non-finite gradients
+    profile_step: Annotated[int | None, at_least(1)] = None
+
+    def asked_recompute(self) -> str | None:
+        """What `recompute` and `activation_checkpointing` say between them."""
+        if self.activation_checkpointing is None:
+            return self.recompute
+        implied = "all" if self.activation_checkpointing else "none"
+        if self.recompute not in (None, implied):
+            raise ValueError(
+                f"train.activation_checkpointing={str(self.activation_checkpointing).lower()} means "
+                f"train.recompute={implied}, not {self.recompute}: set one of them, and the other to null"
+            )
+        return implied
 
 
 @dataclass
 class OptimizerConfig:
-    lr: float = 3e-4
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    max_grad_norm: float | None = 1.0
-    schedule: str = "cosine"  # or "wsd", "constant"
-    warmup_steps: int = 20
-    schedule_steps: int | None = None  # where the decay ends; None: train.steps
-    decay_fraction: float = 0.2  # the share of the schedule over which WSD decays
-    final_lr_fraction: float = 0.1
-    precision: str = "fp32"  # or "lean": AdamW in fewer bytes a parameter
+    lr: Annotated[float, NOT_NEGATIVE] = 3e-4
+    betas: Annotated[list[float], _BETAS] = field(default_factory=lambda: [0.9, 0.95])
+    eps: Annotated[float, POSITIVE] = 1e-8
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.1
+    max_grad_norm: Annotated[float | None, POSITIVE] = 1.0
+    schedule: Annotated[str, one_of("cosine", "wsd", "constant")] = "cosine"
+    warmup_steps: Annotated[int, at_least(0)] = 20
+    schedule_steps: Annotated[int | None, at_least(1)] = None  # where the decay ends; None: train.steps
+    decay_fraction: Annotated[float, FRACTION] = 0.2  # the share of the schedule over which WSD decays
+    final_lr_fraction: Annotated[float, FRACTION] = 0.1
+    precision: Annotated[str, one_of("fp32", "lean")] = "fp32"  # "lean": AdamW in fewer bytes a parameter
 
 
 @dataclass
 class CheckpointConfig:
-    every: int = 100  # and at the last step; 0: never
-    keep: int = 2
-    allow_changes: list[str] = field(default_factory=list)  # keys that may differ from the checkpoint's
+    every: Annotated[int, at_least(0)] = 100  # and at the last step; 0: never
+    keep: Annotated[int, at_least(1)] = 2
+    allow_changes: list[str] = field(default_factory=list)  # keys that may differ from the checkpoint's, or "data"
+    require_room: bool = True  # refuse a job whose checkpoints would not fit on the disk or in host memory
+    exportable: bool | None = None  # refuse a job that could not be exported; None: if it starts from trained weights
 
 
 @dataclass
 class RunConfig:
-    dir: str | None = None  # None: a folder under runs/ that is named for the settings
+    dir: Annotated[str | None, NOT_EMPTY] = None  # None: a folder under runs/ that is named for the settings
 
 
 @dataclass
@@ -128,48 +148,37 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-_AT_LEAST = {
-    1: "parallel.ep parallel.max_rows train.steps train.seq_len train.global_batch_size train.micro_batch_size "
-    "train.max_skipped_steps train.profile_step optimizer.schedule_steps checkpoint.keep "
-    "moe.hidden_size moe.intermediate_size moe.num_experts moe.top_k",
-    0: "train.seed train.eval_every optimizer.warmup_steps checkpoint.every",
-}
-_CHOICES = {
-    "engine.name": ("fsdp", "deepspeed"),
-    "train.precision": ("bf16", "fp32"),
-    "train.device": ("cuda", "cpu"),
-    "train.loss": ("fused", "logits"),
-    "optimizer.schedule": ("cosine", "wsd", "constant"),
-}
-_RANGES = {
-    "positive": (lambda x: 0 < x < math.inf, "parallel.timeout optimizer.eps optimizer.max_grad_norm"),
-    "finite, not negative": (lambda x: 0 <= x < math.inf, "optimizer.lr optimizer.weight_decay model.upcycle_noise"),
-    "between 0 and 1": (lambda x: 0 <= x <= 1, "optimizer.decay_fraction optimizer.final_lr_fraction"),
-    "two numbers in [0, 1)": (lambda pair: len(pair) == 2 and all(0 <= x < 1 for x in pair), "optimizer.betas"),
-    "a path or null": (bool, "run.dir model.name lora.adapter"),
-}
+DEFAULTS = flatten(asdict(Config()))
+
+
+def no_such_setting(key: str, known: Collection[str] = DEFAULTS) -> str:
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.55)
+    return f"there is no setting {key}; " + (f"did you mean {close[0]}?" if close else "--cfg job lists them")
 
 
 def check(config: Config, world_size: int) -> None:
     """Everything that can be refused before a model or a file is opened."""
-    flat = flatten(asdict(config))
-    given = {key: value for key, value in flat.items() if value is not None}
-    for minimum, keys in _AT_LEAST.items():
-        for key in sorted(given.keys() & keys.split()):
-            require_int(key, given[key], minimum)
-    for key in sorted(given.keys() & _CHOICES.keys()):
-        require_one_of(key, given[key], _CHOICES[key])
-    for expected, (holds, keys) in _RANGES.items():
-        for key in sorted(given.keys() & keys.split()):
-            require(holds(given[key]), key, expected, given[key])
+    for section in fields(config):
+        check_fields(getattr(config, section.name), prefix=f"{section.name}.")
+    for name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):  # which shape the transformers config
+        if (size := getattr(config.moe, name)) is not None:
+            require_int(f"moe.{name}", size, 1)
+    changeable = {*DEFAULTS, *flatten(asdict(config)), "data"}
+    if unknown := [key for key in config.checkpoint.allow_changes if key not in changeable]:
+        raise ValueError(f"checkpoint.allow_changes: {no_such_setting(unknown[0], changeable)}")
 
     train, model, ep = config.train, config.model, config.parallel.ep
+    train.asked_recompute()
     require(world_size % ep == 0, "parallel.ep", f"a divisor of the number of ranks ({world_size})", ep)
     unit = world_size * (train.micro_batch_size or 1)
     expected = f"a multiple of ranks × train.micro_batch_size ({world_size} × {train.micro_batch_size or 1})"
     require(train.global_batch_size % unit == 0, "train.global_batch_size", expected, train.global_batch_size)
     if config.parallel.max_rows is not None and ep == 1:
         raise ValueError("parallel.max_rows bounds the rows that travel, so it needs parallel.ep above 1")
+    if config.parallel.max_rows is not None and config.parallel.dispatch == "fixed":
+        raise ValueError("parallel.max_rows needs parallel.dispatch=counted: fixed dispatch has room for every token")
+    if config.parallel.rebalance_every and ep == 1:
+        raise ValueError("parallel.rebalance_every moves experts between ranks, so it needs parallel.ep above 1")
     if (model.name is None) == (model.architecture is None):
         raise ValueError(
             "set exactly one of model.name and model.architecture; model=NAME picks a hub name or a folder"

@@ -20,6 +20,7 @@ from moe_layer.train.lora import base_may_move, plan_lora
 from moe_layer.train.model import check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
+from moe_layer.train.run_name import folder_of
 from moe_layer.train.speed import choose_speed_settings
 from moe_layer.train.world import World, stop_requests
 
@@ -28,10 +29,11 @@ def run(config: Config, world: World) -> None:
     if world.rank != 0:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-    folder = run_folder.folder_of(config)
+    folder = folder_of(config)
     train = config.train
     config.run.dir = str(folder)
     train.precision = train.precision or ("bf16" if world.device.type == "cuda" else "fp32")
+    train.recompute = train.asked_recompute()
     with run_folder.locked(folder, world):
         _run_in(folder, config, world)
 

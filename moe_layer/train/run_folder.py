@@ -1,9 +1,7 @@
 """`run.dir`: its name, its lock, and the record of what ran in it."""
 
-import hashlib
 import json
 import platform
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,15 +20,6 @@ from moe_layer.train.world import World
 
 _PACKAGES = "torch triton transformers tokenizers peft hydra-core deepspeed wandb datasets numpy"
 _LOCK_WAIT_SECONDS = 1  # for a job that is on its way out
-
-
-def folder_of(config: Config) -> Path:
-    """By default the same settings find the same folder, and other settings do not."""
-    if config.run.dir is not None:
-        return Path(config.run.dir).expanduser()
-    digest = hashlib.sha256(json.dumps(asdict(config), sort_keys=True).encode()).hexdigest()[:8]
-    model = re.sub(r"[^\w.-]+", "-", Path(config.model.name or config.model.architecture or "").name)
-    return Path("runs") / f"{model or 'run'}-{digest}"
 
 
 @contextmanager

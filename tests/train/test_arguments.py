@@ -13,7 +13,7 @@ from moe_layer.train.config import Config, LoraConfig, check, flatten
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.errors import JobError
 from moe_layer.train.model import check_expert_count, new_model
-from moe_layer.train.run_folder import folder_of
+from moe_layer.train.run_name import folder_of
 
 KEYS = flatten(dataclasses.asdict(Config()))
 
@@ -31,6 +31,19 @@ def test_overrides_and_the_flags_of_deepspeeds_launcher(tmp_path, monkeypatch):
     assert (config.moe.top_k, config.moe.bias_update_rate, config.model.config["rms_norm_eps"]) == (4, 0.001, 1e-5)
     assert (config.data.path, config.run.dir, config.wandb.enabled) == (path, "007", False)
     assert not list(tmp_path.iterdir())  # Hydra leaves no folder and no log
+
+
+@pytest.mark.parametrize("text", ["1e-4", "3.10", "1_000", "true", "a,b (é) {c}: d=e"])
+def test_text_stays_as_it_was_typed(text):
+    keys = ["wandb.name", "wandb.project", "wandb.group", "data.subset", "data.split", "data.column", "data.path"]
+    settings = flatten(dataclasses.asdict(parse([*(f"{key}={text}" for key in keys), f"++run.dir={text}"])))
+    assert {settings[key] for key in (*keys, "run.dir")} == {text}
+
+
+def test_so_does_text_in_a_list():
+    config = parse(["wandb.tags=[1e-4, 3.10,'a,b', é f ]", "lora.modules=[]", "wandb.mode=false", "wandb.name=null"])
+    assert (config.wandb.tags, config.lora.modules) == (["1e-4", "3.10", "a,b", "é f"], [])
+    assert (config.wandb.enabled, config.wandb.name) == (False, None)
 
 
 def test_the_config_of_a_run_leaves_no_folder_of_hydras_either(tmp_path, monkeypatch):
@@ -64,7 +77,10 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
         ("engine=zero", "Could not find 'engine/zero'"),
         ("model=smal", "one of mixtral-8x7b, "),
         ("model=pretrained", "set exactly one of model.name and"),
-        ("wandb.name=(", "cannot read 'wandb.name=('"),
+        ("train.seed=(", "cannot read 'train.seed=('"),
+        ("train.steps=5 train.epochs=2", "train.steps and train.epochs both"),
+        ("checkpoint.allow_changes=[data,optimiser.lr]", "no setting optimiser.lr; did you mean optimizer.lr?"),
+        ("parallel.dispatch=counted parallel.rebalance_every=5", "needs parallel.ep above 1"),
         ("fast", "cannot read 'fast'"),
         ("train.steps=1,2", "train.steps=1,2"),
         ("--multirun", "--multirun is not supported"),
@@ -72,7 +88,7 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
 )
 def test_a_bad_argument_is_one_line(capsys, monkeypatch, tmp_path, arguments, message):
     monkeypatch.chdir(tmp_path)
-    assert main([arguments]) == 1
+    assert main(arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")
     assert message in line
@@ -96,7 +112,15 @@ def configured(**settings):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("train.steps", 0),
+        ("train.steps", -1),
+        ("train.epochs", 0),
+        ("train.recompute", "some"),
+        ("train.fallback_micro_batch_size", 0),
+        ("optimizer.precision", "bf16"),
+        ("model.quantize", "int4"),
+        ("parallel.dispatch", "static"),
+        ("parallel.rebalance_every", -1),
+        ("moe.num_experts", 0),
         ("train.global_batch_size", 7),
         ("train.micro_batch_size", 3),
         ("train.precision", "fp16"),
@@ -123,6 +147,22 @@ def test_a_bad_value_is_refused_by_its_key(key, value):
     check(configured(), 2)
     with pytest.raises(ValueError, match=key):
         check(configured(**{key: value}), 2)
+
+
+def test_activation_checkpointing_is_another_word_for_recompute():
+    assert parse(["train.recompute=none"]).train.asked_recompute() == "none"
+    for flag, meant in ((True, "all"), (False, "none"), (None, None)):
+        assert configured(**{"train.activation_checkpointing": flag}).train.asked_recompute() == meant
+        check(configured(**{"train.activation_checkpointing": flag, "train.recompute": meant}), 1)
+    with pytest.raises(ValueError, match=r"means train\.recompute=all, not experts"):
+        check(configured(**{"train.activation_checkpointing": True, "train.recompute": "experts"}), 1)
+
+
+def test_fixed_dispatch_takes_no_bound_on_rows():
+    bounded = {"parallel.ep": 2, "parallel.max_rows": 10}
+    check(configured(**bounded, **{"parallel.dispatch": "counted"}), 2)
+    with pytest.raises(ValueError, match=r"parallel\.max_rows needs parallel\.dispatch=counted"):
+        check(configured(**bounded, **{"parallel.dispatch": "fixed"}), 2)
 
 
 def test_help_teaches_only_settings_that_exist(capsys):
