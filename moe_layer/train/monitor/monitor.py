@@ -86,12 +86,15 @@ class Monitor:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Times "data", "forward", "backward" or "optimizer". A phase may come several times in a step."""
+        """Times "data", "forward", "backward" or "optimizer". A phase may come several times in a step.
+
+        A replayed CUDA graph is both passes, and is timed as "forward_backward".
+        """
         if self._job.device.type == "cpu":
             self._advance(wait=False)
         with self._clock.span(name):
             yield
-        if name == "backward":  # the device's queue is at its longest, and hides the writing
+        if name.endswith("backward"):  # the device's queue is at its longest, and hides the writing
             self._advance(wait=False)
 
     @contextmanager

@@ -30,7 +30,8 @@ SECTIONS = {
         Panel("MFU", {"mfu": "MFU"}, share=True),
         Panel(
             "Step time (ms)",
-            {f"time/{part}_ms": part for part in ("step", "data", "forward", "backward", "optimizer")},
+            {f"time/{part}_ms": part for part in ("step", "data", "forward", "backward", "optimizer")}
+            | {"time/forward_backward_ms": "both passes"},
         ),
         Panel("Peak memory (GiB)", {"peak_memory_gib": "peak memory"}),
     ),

@@ -18,7 +18,7 @@ from moe_layer.train.monitor.panels import SECTIONS, Panel
 
 _COLUMNS = 5
 _MOST_POINTS = 1000  # in a line; a longer one is averaged in bins
-_DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 _STYLE: Any = {
     "text.parse_math": False,  # a run's name may hold dollar signs
     "text.usetex": False,

@@ -93,7 +93,9 @@ class StepInFlight:
 
 
 def _speed(by_rank: dict[str, Tensor], tokens: float, job: Job) -> Record:
-    times = {name: by_rank[name].mean().item() for name in ("step", *PHASES, "dispatch")}
+    times = {name: by_rank[name].mean().item() for name in ("step", *PHASES)}
+    if passes := times.pop("forward_backward"):
+        times["forward_backward"] = passes + times.pop("forward") + times.pop("backward")
     per_rank = tokens / max(times["step"] / 1e3, 1e-9) / job.world_size
     tflops = per_rank * job.flops_per_token / 1e12
     return {
@@ -102,8 +104,8 @@ def _speed(by_rank: dict[str, Tensor], tokens: float, job: Job) -> Record:
         "tflops_per_gpu": tflops,
         **({} if job.peak_tflops is None else {"mfu": tflops / job.peak_tflops}),
         "peak_memory_gib": round(by_rank["memory"].max().item() / 2**30, 4),
-        **{f"time/{name}_ms": round(times[name], 3) for name in ("step", *PHASES)},
-        "comm/dispatch_ms": round(times["dispatch"], 3),
+        **{f"time/{name}_ms": round(ms, 3) for name, ms in times.items()},
+        "comm/dispatch_ms": round(by_rank["dispatch"].mean().item(), 3),
         "comm/dispatch_bytes": round(by_rank["bytes"].mean().item()),
         **_lag(by_rank),
     }
@@ -114,7 +116,7 @@ def _lag(by_rank: dict[str, Tensor]) -> Record:
 
     Waits inside the engine's own collectives look like work and can hide a late start, so data time is compared too.
     """
-    working = by_rank["data"] + by_rank["forward"] + by_rank["backward"] - by_rank["dispatch"]
+    working = sum((by_rank[name] for name in PHASES if name != "optimizer"), -by_rank["dispatch"])
     behind = max(working - working.min(), by_rank["data"] - by_rank["data"].min(), key=lambda ms: ms.max().item())
     return {"comm/lag_ms": round(behind.max().item(), 3), "comm/slowest_rank": int(behind.argmax())}
 

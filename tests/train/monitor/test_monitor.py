@@ -30,6 +30,10 @@ def spend(monitor, fake, **milliseconds):
             fake.now += ms / 1000
 
 
+def times_of(record):
+    return {key.removeprefix("time/").removesuffix("_ms"): ms for key, ms in record.items() if key.startswith("time/")}
+
+
 def test_each_step_has_one_line_and_its_evaluation_is_in_it(tmp_path):
     records = lines(train(tmp_path, 3))
     assert [(r["step"], r.get("eval_loss"), r["grad_norm"], r["skipped"]) for r in records] == [
@@ -54,9 +58,17 @@ def test_times_add_up_over_micro_batches_and_leave_out_pauses(tmp_path, monkeypa
             with monitor.paused():
                 fake.now += 7
     for record in lines(tmp_path):
-        assert [record[f"time/{name}_ms"] for name in ("step", *clock.PHASES)] == [150, 5, 40, 80, 15]
+        assert times_of(record) == {"step": 150, "data": 5, "forward": 40, "backward": 80, "optimizer": 15}
         assert record["tokens_per_s"] == pytest.approx(4000)
         assert record["tflops_per_gpu"] == pytest.approx(4000 * 2 * 6 * (E * H + K * 3 * H * I) / 1e12)
+
+
+def test_a_step_with_a_replayed_graph_reports_both_passes_as_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(clock, "time", fake := stop_time())
+    with Monitor(tmp_path, tiny_model(), device=CPU, steps=1) as monitor:
+        spend(monitor, fake, data=5, forward=20, backward=40, forward_backward=30, optimizer=15)
+        monitor.end_step(1, **VALUES)
+    assert times_of(*lines(tmp_path)) == {"step": 110, "data": 5, "forward_backward": 90, "optimizer": 15}
 
 
 def test_routing_metrics_describe_the_tokens_of_that_step(tmp_path):
