@@ -49,7 +49,7 @@ def run_ranks(function, world_size, *args, device="cpu", init_group=True, group_
     """Calls the module-level `function(*args)` on each rank, seeded with 0, and returns the results in rank order.
 
     Args:
-        device: "cpu" (gloo), "cuda:0" (gloo, all ranks on one GPU) or "cuda" (NCCL, a GPU each).
+        device: "cpu" (gloo), "cuda:0" (gloo, all ranks on one GPU) or "cuda" (NCCL: a GPU each, or else one for all).
         init_group: False leaves the process group to `function`, with the variables that torchrun would set.
         group_timeout: the process group's, in seconds. `timeout` covers the whole call.
         check: False waits for every rank, and returns a `Failure` for each that raised, died or hung.
@@ -87,6 +87,8 @@ class _Job:
     def run(self, rank):
         os.environ.clear()
         os.environ.update(self.environment, RANK=str(rank), LOCAL_RANK=str(rank if self.device != "cuda:0" else 0))
+        if self.device == "cuda" and torch.cuda.device_count() < self.world_size:
+            os.environ.update(posing_as_a_host(rank))
         os.chdir(self.cwd)
         with (self.folder / f"{rank}.log").open("w") as log:
             os.dup2(log.fileno(), 1)
@@ -164,6 +166,12 @@ def _preload():
     torch.set_num_threads(1)
     for module in _PRELOAD:
         importlib.import_module(module)
+
+
+def posing_as_a_host(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for hosts of their own. They then talk over loopback."""
+    sockets = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo"}
+    return {"NCCL_HOSTID": f"rank{rank}", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **sockets}
 
 
 def free_port():

@@ -17,19 +17,21 @@ def combine(rows: Tensor, row_of_pair: Tensor, weights: Tensor | None = None) ->
     return out
 
 
-def combine_sparse(
-    rows: Tensor, row_of_pair: Tensor, weights: Tensor | None = None, *, out: Tensor | None = None
-) -> Tensor:
-    """`combine` for tokens that have few rows here, as under expert parallelism.
-
-    A token with no row gets zeros in a given `out`. Otherwise nobody will read its result, and it is not written.
-    """
-    (T, K), H, fill = row_of_pair.shape, rows.shape[1], out is not None
-    out = rows.new_empty(T, H) if out is None else out
-    block = min(next_power_of_2(H), 2048 if H % 2048 == 0 else 1024)
-    arguments = rows, row_of_pair, weights, out, H, K, next_power_of_2(K), block, fill
+def combine_sparse(rows: Tensor, row_of_pair: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`combine` for other ranks' tokens, which have few rows here. One that has none is not written."""
+    (T, K), H = row_of_pair.shape, rows.shape[1]
+    out, block = rows.new_empty(T, H), min(next_power_of_2(H), 2048 if H % 2048 == 0 else 1024)
+    arguments = rows, row_of_pair, weights, out, H, K, next_power_of_2(K), block
     launch(moe_combine_sparse, (T * cdiv(H, block),), out.device, *arguments, num_warps=2)
     return out
+
+
+def sum_slots(slots: Tensor, expert_ids: Tensor, experts_per_rank: int, out: Tensor) -> None:
+    """out[t] = the sum of slots[r · T + t] over the ranks r that hold one of the token's experts."""
+    (T, K), H = expert_ids.shape, out.shape[1]
+    block = _column_block(H)
+    arguments = slots, expert_ids, out, T, H, K, next_power_of_2(K), experts_per_rank, len(slots) // T, block
+    launch(moe_sum_slots, (T * cdiv(H, block),), out.device, *arguments, num_warps=2)
 
 
 def gather_rows(source: Tensor, index: Tensor, top_k: int = 1, weights: Tensor | None = None) -> Tensor:
@@ -136,13 +138,12 @@ def moe_combine_sparse(
     K: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    FILL: tl.constexpr,
 ):
     token, column = _my_row_and_columns(H, BLOCK)
     slots = tl.arange(0, SLOTS)
     sources = tl.load(row_of_pair + token * K + slots, slots < K, -1)
     slot = tl.min(tl.where(sources >= 0, slots, K))
-    if FILL or slot < K:
+    if slot < K:
         total = tl.zeros((BLOCK,), tl.float32)
         while slot < K:  # the live slots, in order
             row = tl.max(tl.where(slots == slot, sources, -1)).to(tl.int64)
@@ -150,6 +151,30 @@ def moe_combine_sparse(
             total += weight * tl.load(rows + row * H + column, column < H).to(tl.float32)
             slot = tl.min(tl.where((sources >= 0) & (slots > slot), slots, K))
         tl.store(out + token * H + column, total, column < H)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def moe_sum_slots(
+    slots,
+    expert_ids,
+    out,
+    tokens,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    HELD: tl.constexpr,
+    RANKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token, column = _my_row_and_columns(H, BLOCK)
+    choices = tl.arange(0, CHOICES)
+    ids = tl.load(expert_ids + token * K + choices, choices < K, -1)
+    owners = tl.where(ids >= 0, ids // HELD, -1)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(RANKS):
+        live = column < tl.max(tl.where(owners == rank, H, 0))
+        total += tl.load(slots + (rank * tokens + token) * H + column, live, 0.0).to(tl.float32)
+    tl.store(out + token * H + column, total, column < H)
 
 
 @triton.jit(do_not_specialize=["rows"])

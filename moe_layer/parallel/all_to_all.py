@@ -1,4 +1,4 @@
-"""Dispatch across ranks: a token crosses the wire once per destination, and comes back already summed.
+"""Counted dispatch: a token crosses the wire once per destination, and comes back already summed.
 
     forward    pack ─ out ┄ (shared expert) ┄ arrive ─ experts ─ back ─ unpack
     backward   unpack ─ arrive ┄ (shared expert) ┄ back ─ experts ─ out ─ pack
@@ -7,18 +7,18 @@ The host waits once, in forward, for a table of every rank's row counts. Backwar
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moe_layer.core.checks import FLOATS
 from moe_layer.core.precision import accumulation_dtype, compute_dtype
 from moe_layer.core.types import Permutation, Routing
 from moe_layer.dispatcher import Transfer
 from moe_layer.nn.config import MoEConfig
 from moe_layer.ops.api import permute, unpermute
+from moe_layer.parallel.in_step import Call, require_in_step
 from moe_layer.parallel.packing import (
     from_fp8_words,
     heaviest_visits,
@@ -30,19 +30,6 @@ from moe_layer.parallel.packing import (
 )
 from moe_layer.parallel.traffic import TrafficMeter
 from moe_layer.parallel.wire import Arrival, Wire
-
-
-class _Call(NamedTuple):
-    """What a rank is doing. It travels with the counts, so that ranks that are out of step raise instead of mixing."""
-
-    layer: int
-    dtype: int  # its place in FLOATS
-    grad_enabled: int
-    x_needs_grad: int
-    weights_need_grad: int
-
-    def describe(self) -> str:
-        return f"MoE layer {self.layer} in {FLOATS[self.dtype]} with gradients {'on' if self.grad_enabled else 'off'}"
 
 
 class AllToAllDispatcher:
@@ -59,8 +46,7 @@ class AllToAllDispatcher:
     def dispatch(self, x: Tensor, routing: Routing) -> Transfer:
         x = x.to(compute_dtype(x))
         weights = routing.weights.to(accumulation_dtype(x.dtype))
-        grad = torch.is_grad_enabled()
-        call = _Call(self.layer, FLOATS.index(x.dtype), grad, grad and x.requires_grad, grad and weights.requires_grad)
+        call = Call.of(self.layer, x, weights)
         with self.meter.timing(x.device), torch.no_grad():
             rows = to_fp8_words(x.detach(), self.backend) if self.fp8 else x.detach()
             route, arrivals, dropped = self._send(rows, Routing(routing.expert_ids, weights.detach()), call)
@@ -69,7 +55,7 @@ class AllToAllDispatcher:
         anchor = x.new_empty(0, requires_grad=route.x_needs_grad or route.weights_need_grad)
         return _Transfer(route, _Depart.apply(x, weights, anchor, route), arrivals, x.dtype, dropped)
 
-    def _send(self, x: Tensor, routing: Routing, call: _Call) -> tuple["_Route", list[Arrival], Tensor | None]:
+    def _send(self, x: Tensor, routing: Routing, call: Call) -> tuple["_Route", list[Arrival], Tensor | None]:
         me, ranks, K = self.wire.rank, self.wire.size, routing.expert_ids.shape[1]
         layout = plan_visits(routing.expert_ids, self.experts_per_rank, ranks)
         header = torch.tensor(call, dtype=torch.int64, device="cpu").to(x.device, non_blocking=True)
@@ -77,8 +63,8 @@ class AllToAllDispatcher:
         buffer = pack(x, routing, layout.visits, self.experts_per_rank, self.backend)
         table = arrival().tolist()  # the one host wait
 
-        calls = [_Call(*row[2 * ranks :]) for row in table]
-        _require_in_step(calls)
+        calls = [Call(*row[2 * ranks :]) for row in table]
+        require_in_step(calls)
         pairs = [row[ranks : 2 * ranks] for row in table]  # [source][destination], like rows
         rows = wanted = [row[:ranks] for row in table]
         if self.max_rows is not None:
@@ -111,16 +97,6 @@ class AllToAllDispatcher:
         stats.dropped_rows += sum(wanted[me]) - count
         stats.peak_rows = max(stats.peak_rows, sum(receive))
         return route, arrivals, dropped
-
-
-def _require_in_step(calls: list[_Call]) -> None:
-    for rank, call in enumerate(calls):
-        if call[:3] != calls[0][:3]:
-            raise RuntimeError(
-                f"the ranks that share these experts are out of step: the group's rank 0 runs {calls[0].describe()}, "
-                f"and its rank {rank} runs {call.describe()}. Every rank must run the same layers in the same order; "
-                "give a rank that has no data an empty or fully masked batch"
-            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +134,7 @@ class _Route:
     def _exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
         wire = self.dispatcher.wire
         self.dispatcher.meter.stats.bytes_sent += (sum(send) - send[wire.rank]) * rows.shape[1] * rows.element_size()
-        return wire.exchange(rows, send, receive)
+        return self.dispatcher.meter.exposed(wire.exchange(rows, send, receive), rows.device)
 
 
 @dataclass(frozen=True, eq=False)

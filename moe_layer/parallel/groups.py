@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -58,13 +59,26 @@ def expert_mesh(
     mine = list(range(dist.get_world_size())) if within is None else within.mesh.tolist()
     ranks = torch.tensor(mine, device="cpu").view(-1, ep_size)
     if groups is None:
-        # Every rank takes part in making each group, those of the other meshes too.
-        meshes = [mine] if len(mine) == dist.get_world_size() else sorted(set(from_every_rank(tuple(mine))))
-        grids, timeout = torch.tensor(meshes, device="cpu").view(len(meshes), -1, ep_size), timeout_of(_world(), device)
-        groups = [
-            dist.new_subgroups_by_enumeration(axis.flatten(0, 1).tolist(), timeout)[0] for axis in (grids.mT, grids)
-        ]
+        groups = [new_group_beside_others(axis.tolist(), device) for axis in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("dp", "ep"))
+
+
+def new_group_beside_others(rows: list[list[int]], device: torch.device, **options: Any) -> dist.ProcessGroup:
+    """The group of the row that holds this rank. Every rank takes part in making each, those of other meshes too."""
+    if sum(map(len, rows)) < dist.get_world_size():
+        rows = [list(row) for row in sorted({tuple(row) for theirs in from_every_rank(rows) for row in theirs})]
+    return dist.new_subgroups_by_enumeration(rows, timeout_of(_world(), device), **options)[0]
+
+
+def uses_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return device.type == "cuda" and "nccl" in dist.get_backend_config(group)
+
+
+def nccl_options(sms: int) -> Any:
+    """For collectives that run beside GEMMs: on so many SMs, and ahead of whatever else waits for one."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas = sms
+    return options
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:

@@ -81,6 +81,4 @@ def test_mixed_precision_is_close_at_every_ep():
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_updates_match_on_nccl(engine, ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
     check(engine, ranks, every_ep(ranks, FULL_STEP) | uneven_runs(2), device="cuda")

@@ -90,11 +90,10 @@ def _run_backward(*arguments: Any) -> list[Tensor]:
     return [grads[name] for name in names]
 
 
-def keep(ctx: Any, tensors: Sequence[Tensor], scalars: Scalars, kept: Sequence[Tensor]) -> None:
-    options = border.options_of(scalars)
+def keep(ctx: Any, tensors: Sequence[Tensor], scalars: Scalars, kept: Sequence[Tensor], may_recompute: bool) -> None:
     ctx.names = border.names_of(scalars)
     if "down_fp8" in ctx.names:
-        unwanted = _FORWARD_ONLY | (_ONLY_TO_RECOMPUTE if options.kept_rows == options.rows else set())
+        unwanted = _FORWARD_ONLY | (set() if may_recompute else _ONLY_TO_RECOMPUTE)
         tensors, scalars = border.without(tensors, scalars, unwanted)
     ctx.save_for_backward(*tensors, *kept)
     ctx.scalars, ctx.inputs = scalars, len(tensors)
@@ -111,8 +110,13 @@ def differentiate(
     return [next(grads) if need else None for need in needed]
 
 
-def keep_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    keep(ctx, inputs[0], inputs[1:], output[1:])
+def _recomputes(scalars: Scalars) -> bool:
+    options = border.options_of(scalars)
+    return options.kept_rows < options.rows
+
+
+def _keep_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    keep(ctx, inputs[0], inputs[1:], output[1:], _recomputes(inputs[1:]))
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient as large as the pre-activation
 
@@ -131,7 +135,7 @@ _forward_op.register_fake(_fake_forward)
 _backward_op.register_fake(
     lambda tensors, _, dy, wanted, *scalars: empty_gradients(tensors, scalars, wanted.split(","))
 )
-_forward_op.register_autograd(_op_backward, setup_context=keep_for_op)
+_forward_op.register_autograd(_op_backward, setup_context=_keep_for_op)
 
 
 class _Eager(torch.autograd.Function):
@@ -140,7 +144,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scalars: Scalars, *tensors: Tensor) -> Tensor:
         y, *kept = _forward(tensors, *scalars)
-        keep(ctx, tensors, scalars, kept)
+        keep(ctx, tensors, scalars, kept, _recomputes(scalars))
         return y
 
     @staticmethod

@@ -1,0 +1,49 @@
+"""Lets the weight-gradient GEMMs add straight into the experts' fp32 gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.core.backends import resolve_backend
+from moe_layer.core.types import GradDestination
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.parallel.placement import DTensorPlacement, local_part
+
+_MATRICES = ("gate_up_proj", "down_proj")
+
+
+@contextmanager
+def accumulating_in_place(model: nn.Module) -> Iterator[None]:
+    """Within the block, backward adds to these `.grad`s by itself, and no 16-bit copy of a weight or a gradient lasts.
+
+    Autograd does not see those gradients, so hooks do not fire for them, and `autograd.grad` cannot return them.
+    """
+    stacks = [experts for _, experts in routed_experts(model) if adds_in_place(experts)]
+    for experts in stacks:
+        assert isinstance(experts.placement, DTensorPlacement)
+        scale = experts.placement.grad_scale
+        experts.masters = {name: _master(getattr(experts, name), scale) for name in _MATRICES}
+    try:
+        yield
+    finally:
+        for experts in stacks:
+            experts.masters = None
+
+
+def adds_in_place(experts: Experts) -> bool:
+    """The kernels run them, they train in fp32, and no engine gathers them or reduces their gradients."""
+    matrices = [getattr(experts, name) for name in _MATRICES]
+    mesh, placement = getattr(matrices[0], "device_mesh", None), experts.placement
+    if mesh is None or not isinstance(placement, DTensorPlacement) or mesh.mesh_dim_names != ("ep",):
+        return False
+    if not all(matrix.requires_grad and matrix.dtype == torch.float32 for matrix in matrices):
+        return False
+    return resolve_backend(experts.config.backend, matrices[0].device, placement.dtype or torch.float32) != "torch"
+
+
+def _master(parameter: Tensor, scale: float) -> tuple[Tensor, GradDestination]:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return local_part(parameter)[0], GradDestination(local_part(parameter.grad)[0], scale)
