@@ -73,9 +73,11 @@ class _HandOverScale(torch.autograd.Function):
 def update_balance(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) -> None:
     """Ends a step: sums the loads over ranks, moves the selection bias and starts counting afresh.
 
-    Call it on every rank of `group` (by default all ranks) after each optimizer step. It never waits for the device.
+    Call it on every rank of `group` after each optimizer step. By default those are the ranks of the mesh that
+    `parallelize` was given, or else all ranks. It never waits for the device.
     """
     routers = list(_routers(model).values())
+    group = routers[0].state.group if group is None else group
     for router, totals in zip(routers, _sum_over_ranks([_current(router) for router in routers], group), strict=True):
         router.state.close_step(totals)
         load = totals.counts[:-2]
@@ -98,6 +100,10 @@ def routing_stats(model: nn.Module) -> dict[str, RoutingStats]:
         tokens, dropped = counts[-2:]
         stats[name] = RoutingStats(counts[:-2], tokens, dropped, *(sums / tokens.clamp(min=1)))
     return stats
+
+
+def router_states(model: nn.Module) -> dict[str, RouterState]:
+    return {name: router.state for name, router in _routers(model).items()}
 
 
 def _routers(model: nn.Module) -> dict[str, Router]:

@@ -55,7 +55,11 @@ class Router(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         if self.training and self.config.jitter > 0:
             x = x * torch.empty_like(x).uniform_(1 - self.config.jitter, 1 + self.config.jitter)
-        return router_logits(x.reshape(-1, x.shape[-1]), self.weight, self.bias).view(*x.shape[:-1], len(self.weight))
+        tokens = x.reshape(-1, x.shape[-1])
+        logits = router_logits(tokens, self.weight, self.bias)
+        if (lora := getattr(self, "lora", None)) is not None:  # a child module that `add_lora` may attach
+            logits = logits + lora(tokens)
+        return logits.view(*x.shape[:-1], len(self.weight))
 
     def route(self, logits: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Routing:
         """logits are [..., E], the last but one axis being the sequence. Given `expert_ids`, it only weights them."""

@@ -9,6 +9,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from moe_layer.core.autograd_state import in_backward, in_function_forward
@@ -30,8 +31,10 @@ class RouterState:
 
     def __init__(self, needs_updates: bool) -> None:
         self.needs_updates = needs_updates
+        self.group: dist.ProcessGroup | None = None  # the ranks that train this router, if not all
         self.current: Totals | None = None
         self.last_step: Totals | None = None
+        self.load_seen: Tensor | None = None  # [E], int64: the ended steps' loads, for `rebalance`
         self.micro_batches = 0
         self._aux_scale: Tensor | None = None
         self._aux_scale_used = False
@@ -64,7 +67,8 @@ class RouterState:
             self.current.counts[-1] += pairs
 
     def close_step(self, totals: Totals) -> None:
-        self.last_step = totals
+        self.last_step, load = totals, totals.counts[:-2]
+        self.load_seen = load.clone() if self.load_seen is None else self.load_seen.to(load.device) + load
         self.micro_batches = 0
         for total in self.current or ():
             total.zero_()  # in place, for captured CUDA graphs

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
 from moe_layer.core.checks import FLOATS, require, require_one_of
+from moe_layer.nn.balance import router_states
 from moe_layer.nn.experts import Experts
 from moe_layer.parallel.blocks import checkpoint_blocks, find_blocks
 from moe_layer.parallel.connect import check_dispatch, connect
@@ -66,6 +67,8 @@ def parallelize(
     if activation_checkpointing:
         checkpoint_blocks(model)
     connect(stacks, mesh, dispatch, max_rows)
+    for state in router_states(model).values():
+        state.group = world.get_group()
 
     unmanaged: set[nn.Parameter] = set()
     for experts in stacks:

@@ -48,7 +48,7 @@ class SwappedBlock(MoELayer):
     def forward(self, x: Tensor, mask: Tensor | None = None, routing: Routing | Tensor | None = None) -> Any:
         if mask is None and self.padding_mask is not None:
             mask = self.padding_mask.to(x.device).reshape(x.shape[:-1])
-        elif mask is None and self.was_masked and self._mask_shapes_gradients() and in_backward():
+        elif mask is None and self._has_lost_its_mask():
             raise RuntimeError(
                 "activation checkpointing is recomputing an MoE block without its decoder layer, which holds the "
                 "attention mask. Checkpoint whole decoder layers, as model.gradient_checkpointing_enable() does"
@@ -74,8 +74,10 @@ class SwappedBlock(MoELayer):
         logits, weights, expert_ids = self.bare_router.reorder(*self.router(x, mask, given))
         return Routing(expert_ids, weights), logits
 
-    def _mask_shapes_gradients(self) -> bool:
-        return self.config.has_aux_loss or self.config.skip_padding or self.config.capacity_factor is not None
+    def _has_lost_its_mask(self) -> bool:
+        config = self.config
+        shapes_gradients = config.has_aux_loss or config.skip_padding or config.capacity_factor is not None
+        return shapes_gradients and not torch.compiler.is_compiling() and self.was_masked and in_backward()
 
     @property
     def bare_router(self) -> SwappedRouter:

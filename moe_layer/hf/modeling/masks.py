@@ -7,9 +7,11 @@ however many forwards have run since.
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_layer.core.checks import require
+from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.modeling.blocks import SwappedBlock, mix_in
 
 
@@ -19,13 +21,17 @@ class _LendsMask(nn.Module):
     moe_blocks: tuple[SwappedBlock, ...]
 
     def forward(self, *args: Any, moe_mask: Tensor | None = None, **kwargs: Any) -> Any:
-        for block in self.moe_blocks:
-            if block.was_masked != (moe_mask is not None):  # without masks, torch.compile sees no side effect
+        if not torch.compiler.is_compiling():  # a guard on it would compile every layer twice
+            for block in self.moe_blocks:
                 block.was_masked = moe_mask is not None
-        if moe_mask is None:
+        # The attention's hub-kernel decorator makes such an assignment too, so this is needed without a mask as well.
+        return call_with_temporary_assignments(self._forward_with_mask, moe_mask, args, kwargs)
+
+    def _forward_with_mask(self, mask: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if mask is None:
             return super().forward(*args, **kwargs)
         for block in self.moe_blocks:
-            block.padding_mask = moe_mask
+            block.padding_mask = mask
         try:
             return super().forward(*args, **kwargs)
         finally:

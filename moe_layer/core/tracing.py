@@ -1,0 +1,17 @@
+"""The piece of TorchDynamo's private API that a model's forward needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def call_with_temporary_assignments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that sets attributes and puts their old values back before it returns.
+
+    Inside a compiled activation checkpoint Dynamo refuses any assignment, since recomputation would not repeat it.
+    One that is undone within the checkpoint leaves nothing to repeat.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
+    return function(*args, **kwargs)
