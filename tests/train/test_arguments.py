@@ -75,7 +75,7 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
         ("train.steps=many", "train.steps: Value 'many'"),
         ("train.steps=null", "train.steps: "),
         ("engine=zero", "Could not find 'engine/zero'"),
-        ("model=smal", "one of mixtral-8x7b, "),
+        ("model=smal", "one of gpt-oss-120b, "),
         ("model=pretrained", "set exactly one of model.name and"),
         ("train.seed=(", "cannot read 'train.seed=('"),
         ("train.steps=5 train.epochs=2", "train.steps and train.epochs both"),
@@ -185,7 +185,15 @@ def test_the_default_folder_follows_the_settings():
 
 @pytest.mark.parametrize(
     ("preset", "billions"),
-    [("tiny", 0.001), ("tiny-llama4", 0.001), ("small", 0.054), ("qwen3-30b-a3b", 30.532), ("mixtral-8x7b", 46.703)],
+    [
+        ("tiny", 0.001),
+        ("tiny-llama4", 0.001),
+        ("small", 0.054),
+        ("gpt-oss-20b", 20.915),
+        ("qwen3-30b-a3b", 30.532),
+        ("mixtral-8x7b", 46.703),
+        ("gpt-oss-120b", 116.829),
+    ],
 )
 def test_presets_build(preset, billions):
     model = new_model(parse([f"model={preset}"]), load_tokenizer(DataConfig())).build()
