@@ -1,0 +1,13 @@
+import tarfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The working directory of a user of the release, with all that it had stored there."""
+    with tarfile.open(Path(__file__).with_name("stored.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,37 @@
+"""Programs that were written against the release, and models that it pickled whole, give the release's results."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.cases import assert_close
+from tests.ranks import run_ranks
+from tests.release import surface, user_code
+
+ROUNDING = 1e-5  # fp32, summed in another order
+
+
+@pytest.mark.parametrize("name", ["layer", "lora", "dispatcher", "qwen2_moe", "qwen3_moe_lora", "llama4"])
+def test_a_model_that_was_pickled_whole_trains_as_it_did(name, stored):
+    inputs, want = torch.load(f"pickles/{name}.expected.pt")
+    versions = json.loads(Path(surface.released()["runs"]["fsdp"], "versions.json").read_text())
+    if isinstance(inputs, dict) and transformers.__version__ != versions["transformers"]:
+        pytest.skip(f"transformers' own classes were pickled by version {versions['transformers']}")
+    got = user_code.train_step(torch.load(f"pickles/{name}.pt", weights_only=False), inputs)
+    assert got.keys() == want.keys()
+    assert_close(got, want, ROUNDING)
+
+
+def test_an_adapter_from_its_old_module(stored):
+    operands, want = torch.load("adapted_experts.pt")
+    assert_close({"y": user_code.adapted_experts(*operands)}, {"y": want}, ROUNDING)
+
+
+@pytest.mark.parametrize("replace_dispatcher", [False, True], ids=["set on the dispatcher", "in a new dispatcher"])
+def test_a_users_own_wire(replace_dispatcher):
+    for whole, split, calls in run_ranks(user_code.over_own_wire, 2, replace_dispatcher):
+        assert calls > 0
+        torch.testing.assert_close(split, whole)

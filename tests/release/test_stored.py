@@ -1,0 +1,111 @@
+"""What the release stored still opens: runs, exports, token caches, metrics, tuning files and benchmark results."""
+
+import csv
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import moe_layer.hf
+from moe_layer import cli
+from moe_layer.lora import load_adapter
+from tests.cases import assert_close
+from tests.release import commands, surface
+from tests.train.jobs import needs_deepspeed
+
+RUNS = {name: Path(folder) for name, folder in surface.released()["runs"].items()}
+ROUNDING = 1e-4  # fp32, through two steps of AdamW
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def adopt_token_cache():
+    """Names the stored cache as the release would have for this copy of the text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported/fsdp")
+    text = Path("text.txt").absolute()
+    state = [str(text), text.stat().st_size, text.stat().st_mtime_ns, text.stat().st_ctime_ns]
+    definition = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+    identity = [[[state], None, "line", None], [definition, tokenizer.chat_template, tokenizer.special_tokens_map]]
+    key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    (folder,) = Path("cache").iterdir()
+    return folder.rename(f"cache/v1-{key[:24]}")
+
+
+@pytest.mark.parametrize("name", ["fsdp", pytest.param("deepspeed", marks=needs_deepspeed), "lora"])
+def test_the_same_command_resumes_a_run_and_goes_on_as_the_release_did(name, stored):
+    run, want, cache = RUNS[name], metrics_of(RUNS[name]), adopt_token_cache()
+    cached = {file: file.stat().st_mtime_ns for file in cache.rglob("*.bin")}
+
+    assert f"Resuming from {run}" in " ".join(commands.train(name).split())
+    got = metrics_of(run)
+    assert got[: commands.SAVED_STEP] == want[: commands.SAVED_STEP]
+    for now, then in zip(got, want, strict=True):
+        assert then.keys() - now.keys() == set()
+        steady = then.keys() & {"step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "epoch", "routing/imbalance"}
+        assert {key: now[key] for key in steady} == pytest.approx({key: then[key] for key in steady}, rel=ROUNDING)
+    assert {file: file.stat().st_mtime_ns for file in cached} == cached
+    assert list(Path("cache").glob("*/tokens.bin")) == [cache / "tokens.bin"], "the text was tokenised again"
+
+
+@pytest.mark.parametrize("export", commands.EXPORTS)
+def test_a_checkpoint_exports_as_it_did(export, stored):
+    name, *options = commands.EXPORTS[export]
+    base = ["--base", "exported/fsdp"] if name == "lora" else []
+    assert cli.main(["export", str(RUNS[name]), "today", *options, *base]) == 0
+    (file,) = Path("exported", export).glob("*.safetensors")
+    got, want = load_file(Path("today", file.name)), load_file(file)
+    assert got.keys() == want.keys()
+    assert_close(got, want, 1e-6 if export == "merged" else 0)
+
+
+def test_an_exported_adapter_loads_onto_its_base(stored):
+    model = moe_layer.hf.from_pretrained("exported/fsdp")
+    load_adapter(model, "exported/adapter")
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained("exported/merged"), torch.randint(256, (2, 9))
+    assert_close({"logits": model(ids).logits}, {"logits": merged(ids).logits}, 1e-5)
+
+
+def test_metrics_are_drawn(stored):
+    from moe_layer.train.monitor.history import read_run
+
+    file = RUNS["fsdp"] / "metrics.jsonl"
+    steps, losses = read_run(file, "released").series["loss"]
+    assert list(zip(steps, losses[:, 0], strict=True)) == [(r["step"], r["loss"]) for r in metrics_of(RUNS["fsdp"])]
+    assert cli.main(["report", *map(str, RUNS.values()), "--output", "report.svg"]) == 0
+    assert all(run.name in Path("report.svg").read_text() for run in RUNS.values())
+
+
+def test_benchmark_results_are_shown_and_converted(stored, capsys):
+    assert cli.main(["bench", "--load", "bench.json", "--json", "today.json", "--csv", "today.csv"]) == 0
+    assert capsys.readouterr().out == Path("bench.txt").read_text()
+    got, want = (json.loads(Path(file).read_text())["rows"] for file in ("today.json", "bench.json"))
+    assert all(now.items() >= then.items() for now, then in zip(got, want, strict=True))
+    got, want = (list(csv.DictReader(Path(file).read_text().splitlines())) for file in ("today.csv", "bench.csv"))
+    assert all(now.items() >= then.items() for now, then in zip(got, want, strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tuning_file_is_used_and_added_to(stored, monkeypatch):
+    pytest.importorskip("triton")
+    from moe_layer.kernels.gemm import tuning_store
+    from moe_layer.kernels.gemm.plan import Shape, Tile
+    from moe_layer.kernels.runtime.launch import Gpu
+
+    document = json.loads(Path("tuning/h100.json").read_text())
+    monkeypatch.setenv("MOE_LAYER_TUNING_DIR", "tuning")
+    monkeypatch.setattr(tuning_store, "triton_release", lambda: document["triton"])
+    gpu, shape = Gpu("H100", "cuda", 90, 132, 227 * 1024), Shape("linear", torch.bfloat16, 768, 2048, False, 0)
+    winners = {
+        ("triton", shape): Tile(64, 128, 64, 4, 3, "persistent", False, 2),
+        ("hopper", shape): Tile(128, 128, 64, 4, 5, "pingpong", False, 16),
+    }
+    assert tuning_store.load(gpu) == winners
+    more = {("triton", shape._replace(columns=1024)): winners["triton", shape]}
+    tuning_store.save(gpu, more)
+    assert tuning_store.load(gpu) == winners | more

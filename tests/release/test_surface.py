@@ -1,0 +1,90 @@
+"""Every module, name, argument, setting and flag of the release is still there."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from moe_layer import moved
+from moe_layer.train.arguments import parse
+from moe_layer.train.run_name import folder_of
+from tests.release import surface
+
+RELEASED = surface.released()
+ROOT = Path(__file__).parents[2]
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def test_every_module_is_found():
+    assert [name for name in RELEASED["modules"] if importlib.util.find_spec(name) is None] == []
+
+
+def test_every_row_of_the_table_of_moves_leads_somewhere():
+    for old, new in moved.MOVED.items():
+        if ":" in old:
+            assert surface.resolve(f"moe_layer.{old}") is surface.resolve(f"moe_layer.{new}")
+        else:
+            assert importlib.util.find_spec(f"moe_layer.{new}").origin, old
+
+
+def test_an_old_module_serves_its_successors_names_and_no_others():
+    from moe_layer import Adapter
+    from moe_layer.kernels import spec
+
+    names = {}
+    exec("from moe_layer.kernels.spec import *", names)
+    assert spec.Adapter is names["Adapter"] is Adapter
+    assert not hasattr(spec, "Absent")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("moe_layer.kernels.absent")
+
+
+def broken_calls(released, today):
+    """What a caller could pass to the released signature, and no longer can with the same meaning."""
+    names = [name for name, *_ in today]
+    for position, (name, kind, default) in enumerate(released):
+        if name not in names:
+            yield f"{name} is gone"
+            continue
+        _, new_kind, new_default = today[names.index(name)]
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (kind in POSITIONAL and names.index(name) != position):
+            yield f"{name} has moved"
+        if default not in (None, new_default):
+            yield f"{name} defaults to {new_default}, not {default}"
+    for name, kind, default in today:
+        if name not in [each for each, *_ in released] and default is None and not kind.startswith("VAR_"):
+            yield f"{name} is new, and required"
+
+
+def test_every_name_takes_the_same_calls():
+    names = [name for name in RELEASED["names"] if "deepspeed" not in name or importlib.util.find_spec("deepspeed")]
+    today = {name: surface.parameters(name) or [] for name in names}
+    assert [(name, fault) for name in names for fault in broken_calls(RELEASED["names"][name] or [], today[name])] == []
+
+
+def test_every_setting_and_preset_is_there():
+    assert set(RELEASED["config_keys"]) - set(surface.config_keys()) == set()
+    assert [preset for preset in RELEASED["presets"] if not (ROOT / "conf" / preset).is_file()] == []
+
+
+@pytest.mark.parametrize("command", RELEASED["options"])
+def test_every_flag_takes_the_same_values(command):
+    today, released = surface.options(command), RELEASED["options"][command]
+    assert released.keys() - today.keys() == set()
+    for flag, option in released.items():
+        assert today[flag]["nargs"] == option["nargs"], flag
+        assert today[flag]["choices"] is None or set(today[flag]["choices"]) >= set(option["choices"]), flag
+    assert [flag for flag in today if today[flag]["required"] and not released.get(flag, {}).get("required")] == []
+
+
+@pytest.mark.parametrize("command", RELEASED["folders"])
+def test_the_same_command_finds_its_released_run_and_no_other(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config, own = parse(command.split()), Path(RELEASED["folders"][command])
+    own.mkdir(parents=True)
+    assert folder_of(config) == own
+    config.train.epochs = 2.0  # a setting that the release lacked
+    assert not folder_of(config).exists()
+    config.train.epochs, config.train.seed = None, 7
+    assert not folder_of(config).exists()
