@@ -2,13 +2,14 @@
 
 import ctypes
 import dataclasses
+import functools
 import gc
 import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe_layer import fused_experts
 from moe_layer.core.types import Adapter
@@ -76,6 +77,16 @@ def plays(monkeypatch):
     return played
 
 
+class OpNames(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        self.names.append(op.name())
+        return op(*arguments, **options or {})
+
+
 def step(target, inputs, dy=None):
     dy = torch.randn_like(inputs["x"]) if dy is None else dy
     return output_and_gradients(fused_experts, inputs | {"backend": target.backend}, dy)
@@ -99,7 +110,7 @@ def inputs_for(target, variant, *sizes):
     return inputs
 
 
-def assert_replay_changes_nothing(target, plays, variant, *sizes):
+def assert_a_tape_changes_nothing(target, plays, variant, *sizes):
     recorded, played = (inputs_for(target, variant, *sizes) for _ in range(2))
     step(target, recorded)
     assert_same_without_tapes(target, played)
@@ -111,7 +122,7 @@ def assert_replay_changes_nothing(target, plays, variant, *sizes):
 class TestOnTheGpu:
     @pytest.mark.parametrize("variant", KINDS)
     def test_variants(self, target, variant, plays):
-        assert_replay_changes_nothing(target, plays, variant)
+        assert_a_tape_changes_nothing(target, plays, variant)
 
     @pytest.mark.parametrize("warm_up_steps", [1, 2], ids=["recorded in the capture", "played in the capture"])
     def test_in_a_graph_and_on_new_values_at_the_same_addresses(self, target, warm_up_steps, plays, monkeypatch):
@@ -125,7 +136,7 @@ class TestOnTheGpu:
             captured = step(target, inputs, dy)
         step(target, inputs, dy)
         inputs["expert_ids"].random_(-1, 4)
-        graph.taped()
+        graph.replay()
         again = step(target, inputs, dy)
         assert len(plays) == 2 * (warm_up_steps + 1)
         taped.history_of.cache_clear()
@@ -165,12 +176,12 @@ def test_fp8(plays):
 class TestInTheInterpreter:
     @pytest.mark.parametrize("variant", KINDS)
     def test_variants(self, variant, plays):
-        assert_replay_changes_nothing(INTERPRETED, plays, variant, *SMALL)
+        assert_a_tape_changes_nothing(INTERPRETED, plays, variant, *SMALL)
 
     def test_descriptors(self, plays, monkeypatch):
         choose = runner.choose_tile
         monkeypatch.setattr(runner, "choose_tile", lambda *key: choose(*key)._replace(tma=True))
-        assert_replay_changes_nothing(INTERPRETED, plays, "plain", *SMALL)
+        assert_a_tape_changes_nothing(INTERPRETED, plays, "plain", *SMALL)
 
     @pytest.mark.parametrize(
         "change",
@@ -205,12 +216,27 @@ class TestInTheInterpreter:
         assert len(plays) == 2
         assert not any(storage() is not None for storage in storages)
 
-    def test_a_dispatch_mode_sees_the_same_ops_in_every_call(self, plays):
-        inputs = make_inputs(INTERPRETED, *SMALL)
-        step(INTERPRETED, inputs)
-        with FlopCounterMode(display=False):
-            step(INTERPRETED, inputs)
-        assert not plays
+    def test_a_dispatch_mode_sees_the_op_whole_whether_it_is_recorded_or_played(self, plays):
+        inputs, seen = make_inputs(INTERPRETED, *SMALL), []
+        for _ in range(2):
+            with OpNames() as mode:
+                step(INTERPRETED, inputs)
+            seen.append(mode.names)
+        assert len(plays) == 2
+        assert seen[0] == seen[1]
+        assert [name for name in seen[0] if "moe_layer" in name] == [
+            "moe_layer::experts",
+            "moe_layer::experts_backward",
+        ]
+
+    def test_selective_checkpointing_keeps_the_op_instead_of_running_it_again(self, plays):
+        inputs = make_inputs(INTERPRETED, *SMALL) | {"backend": INTERPRETED.backend}
+        dy = torch.randn_like(inputs["x"])
+        want = output_and_gradients(fused_experts, inputs, dy)
+        policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.moe_layer.experts.default])
+        checkpointed = functools.partial(checkpoint, fused_experts, use_reentrant=False, context_fn=policy)
+        assert_close(output_and_gradients(checkpointed, inputs, dy), want, 0)
+        assert len(plays) == 2  # one forward and one backward
 
     def test_only_a_call_that_keeps_coming_back_is_recorded(self, monkeypatch):
         recorded = []
