@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from moe_layer.core.checks import require
+from moe_layer.deepspeed.placement import DeepSpeedPlacement
 from moe_layer.deepspeed.rules import check_config, check_training_objects
 from moe_layer.nn.experts import Experts
 from moe_layer.parallel.blocks import checkpoint_blocks
@@ -30,7 +31,8 @@ from moe_layer.parallel.clip import clip_shards_
 from moe_layer.parallel.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, share_default_timeout, world_size
 from moe_layer.parallel.materialize import materialize
-from moe_layer.parallel.placement import SlicePlacement, checked_experts, own_experts
+from moe_layer.parallel.migration import restore_order
+from moe_layer.parallel.placement import checked_experts, own_experts
 
 _LAYOUT_KEY, _LAYOUT_VERSION = "moe_layer", 1
 
@@ -67,8 +69,9 @@ def initialize(
     if activation_checkpointing:
         checkpoint_blocks(model)
     connect(stacks, mesh, dispatch, max_rows)
+    placement = DeepSpeedPlacement(mesh)
     for experts in stacks:
-        experts.placement = SlicePlacement(mesh)
+        experts.placement = placement
         for parameter in experts.parameters():
             parameter.grad, parameter.data = None, own_experts(parameter, mesh, device)
     materialize(model, device, init_weights=init_weights)
@@ -94,6 +97,8 @@ def initialize(
     _mark(stacks, group_name)
     engine.has_moe_layers, engine.num_experts = True, [experts.config.num_experts for experts in stacks]
     engine.__class__, engine.ep_size = _Engine, ep_size
+    if ep_size > 1:
+        placement.engine = engine
     return engine, *rest
 
 
@@ -174,9 +179,27 @@ class _Engine(DeepSpeedEngine):
     """DeepSpeed's engine, less the places where it would take one rank's experts for all."""
 
     ep_size: int
+    holds_gradients = False  # from a step's first backward to its update
     _loads_optimizer = True
 
+    def allreduce_gradients(self, *args: Any, **kwargs: Any) -> None:
+        self.holds_gradients = True
+        super().allreduce_gradients(*args, **kwargs)
+
+    def link_optimizer_state(self) -> None:
+        """ZeRO only shows each parameter its state at a step, and it may have been loaded since."""
+        self.optimizer._relink_hp_params_optimizer_state()
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        restore_order(self.module)  # only some ranks would ask the module for its state
+        return super().save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        restore_order(self.module)
+        return super().load_checkpoint(*args, **kwargs)
+
     def _take_model_step(self, lr_kwargs: Any) -> None:
+        self.holds_gradients = False
         if self.zero_optimization():
             return super()._take_model_step(lr_kwargs)
         # At stage 0 DeepSpeed leaves the experts out of the norm in 16 bits. In fp32 it keeps none, and skips no step.

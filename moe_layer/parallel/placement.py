@@ -1,6 +1,7 @@
 """Which part of each tensor a rank holds, and the split of the experts that both engines start from."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """`model.state_dict()` with the names and shapes of the unsharded model, under either engine.
 
     Whatever is split over ranks is a DTensor, so experts are known by their global numbers. The values share the
-    model's memory. Under DeepSpeed, pass the model, not the engine.
+    model's memory. Under DeepSpeed, pass the model, not the engine. After `rebalance`, call it on every rank: it puts
+    the experts back in order.
     """
     state = model.state_dict()
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -37,6 +39,19 @@ def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
             for name, _ in module.named_parameters(prefix):
                 state[name] = module.placement.as_global(state[name])
     return state
+
+
+def as_global(experts: Experts, tensor: Tensor) -> Tensor:
+    """One of the module's tensors as that of all E experts, under either engine."""
+    sliced = isinstance(experts.placement, SlicePlacement) and isinstance(tensor, nn.Parameter)
+    return experts.placement.as_global(tensor) if sliced else tensor  # type: ignore[attr-defined]
+
+
+def mesh_of(experts: Experts) -> DeviceMesh | None:
+    """The ranks that hold these experts, with an axis "ep". None at EP 1."""
+    meshes = [getattr(as_global(experts, parameter), "device_mesh", None) for parameter in experts.parameters()]
+    split = [mesh for mesh in meshes if mesh and "ep" in (mesh.mesh_dim_names or ()) and mesh["ep"].size() > 1]
+    return max(split, key=DeviceMesh.size, default=None)
 
 
 class SlicePlacement(Placement):
@@ -52,6 +67,14 @@ class SlicePlacement(Placement):
 
     def local_part(self, parameter: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
         return local_part(self.as_global(parameter))
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The engine's, if their state is by parameter."""
+        return []
+
+    def partitioned_state(self, parameter: Tensor) -> list[AbstractContextManager[Tensor]]:
+        """Whatever else the engine keeps for a parameter. Each lends a tensor of its shape, to be changed in place."""
+        return []
 
 
 class DTensorPlacement(Placement):

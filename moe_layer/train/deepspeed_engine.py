@@ -49,6 +49,9 @@ class DeepSpeedEngine:
         self._engine.step()
         return float(self._engine.get_global_grad_norm())
 
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self._optimizer]
+
     def optimizer_state(self) -> dict[str, Tensor]:
         """ZeRO 1 and 2 optimise flat fp32 partitions, which mean something only in this layout."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}

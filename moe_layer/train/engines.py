@@ -32,6 +32,9 @@ class Engine(Protocol):
     def step(self, lr: float) -> float:
         """Clips, updates, and returns the norm before clipping. If that is not finite, nothing is updated."""
 
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """What `rebalance` takes."""
+
     def optimizer_state(self) -> dict[str, Tensor]:
         """The live tensors, which a checkpoint reads and fills in place."""
 
@@ -74,6 +77,9 @@ class FSDPEngine:
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self._optimizer]
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return {

@@ -10,7 +10,7 @@ import torch
 
 from moe_layer.core.checks import require_one_of
 
-PHASES = ("data", "forward", "backward", "forward_backward", "optimizer")
+PHASES = ("data", "forward", "backward", "forward_backward", "optimizer", "rebalance")
 
 
 class Mark:

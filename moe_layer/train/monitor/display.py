@@ -1,7 +1,9 @@
 """What a person sees: live bars in a terminal, and plain lines in a log. No text is ever read as markup."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -15,6 +17,7 @@ from rich.text import Text
 from moe_layer.train.console import SECONDS_BETWEEN_LINES
 
 _LINES_A_RUN = 20  # at least
+_STEPS_THAT_SET_THE_PACE = 50
 _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("loss", "loss", "{:.4f}".format),
     ("grad_norm", "grad norm", "{:.3g}".format),
@@ -23,6 +26,7 @@ _FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
     ("mfu", "MFU", "{:.1%}".format),
     ("peak_memory_gib", "memory", "{:.1f} GiB".format),
     ("routing/imbalance", "imbalance", "{:.2f}".format),
+    ("comm/rank_imbalance", "busiest rank", "{:.2f}".format),
 )
 
 
@@ -32,7 +36,7 @@ class Display:
     def __init__(self, steps: int, start_step: int) -> None:
         self._steps, self._start_step = steps, start_step
         self._started = self._printed = time.monotonic()
-        self._first_step_ended: float | None = None
+        self._step_ms: deque[float] = deque(maxlen=_STEPS_THAT_SET_THE_PACE)
         self._console = Console(highlight=False)
         self._live = None
         if self._console.is_interactive:
@@ -41,14 +45,19 @@ class Display:
 
     def step(self, record: dict[str, Any]) -> None:
         step, now = record["step"], time.monotonic()
+        if step > self._start_step + 1:  # the first one compiles
+            self._step_ms.append(record["time/step_ms"])
+        if record.get("rebalance/experts_moved"):
+            self._print(Text.assemble(self._counter(step), "  ", _move(record)))
         if self._live:
             self._live.update(Group(self._bar(record), _figures(record)))
         overdue = not self._live and now - self._printed >= SECONDS_BETWEEN_LINES
         milestone = step in (self._start_step + 1, self._steps) or step % max(1, self._steps // _LINES_A_RUN) == 0
         if overdue or milestone or record.get("skipped"):
-            self._print(Text.assemble(self._counter(step), "  ", _figures(record)))
+            self._print(
+                Text.assemble(self._counter(step), "  ", _figures(record), (self._time_left(step, "  "), "dim"))
+            )
             self._printed = now
-        self._first_step_ended = self._first_step_ended or now
 
     def evaluation(self, step: int, loss: float) -> None:
         self._print(Text.assemble(self._counter(step), "  ", (f"held-out loss {loss:.4f}", "bold green")))
@@ -70,13 +79,16 @@ class Display:
     def _counter(self, step: int) -> Text:
         return Text(f"step {step:>{len(str(self._steps))}}/{self._steps}", "cyan")
 
+    def _time_left(self, step: int, separator: str) -> str:
+        """By the median step, which one that captures a graph or moves experts does not sway."""
+        if not self._step_ms or step >= self._steps:
+            return ""
+        seconds = statistics.median(self._step_ms) / 1e3 * (self._steps - step)
+        return f"{separator}{timedelta(seconds=round(seconds))} left"
+
     def _bar(self, record: dict[str, Any]) -> RenderableType:
-        step, now = record["step"], time.monotonic()
-        clock = f"{timedelta(seconds=round(now - self._started))}"
-        # The first step is left out of the pace: it compiles.
-        if self._first_step_ended and (paced := step - self._start_step - 1) > 0:
-            left = (now - self._first_step_ended) / paced * (self._steps - step)
-            clock += f", {timedelta(seconds=round(left))} left"
+        step = record["step"]
+        clock = f"{timedelta(seconds=round(time.monotonic() - self._started))}{self._time_left(step, ', ')}"
         row = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 2), expand=True)
         row.add_row(self._counter(step), ProgressBar(self._steps, step), Text(clock, "dim"))
         return row
@@ -91,3 +103,11 @@ def _figures(record: dict[str, Any]) -> Text:
     if record.get("skipped"):
         parts.append(Text("skipped", "bold red"))
     return Text("  ").join(parts)
+
+
+def _move(record: dict[str, Any]) -> str:
+    layers = record["layer_experts_moved"]
+    return (
+        f"moved {record['rebalance/experts_moved']} experts in {sum(map(bool, layers))} of {len(layers)} layers, where "
+        f"the busiest rank goes from {record['rebalance/before']:.2f} to {record['rebalance/after']:.2f} times the mean"
+    )

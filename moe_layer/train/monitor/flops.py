@@ -1,11 +1,21 @@
 """The arithmetic that a token costs, and the most that a GPU can do."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from moe_layer.nn.layer import moe_layers
+from moe_layer.core.types import PLAIN, Activation
+from moe_layer.nn.experts import routed_experts
+
+if TYPE_CHECKING:  # the package would import transformers
+    from moe_layer.train.data import MicroBatch
+
+_SOFTMAX_ATTENTION = ("attention", "full_attention", "sliding_attention", "chunked_attention")  # of `layer_types`
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first pattern that the GPU's name holds is used.
 _PEAKS = (
@@ -28,16 +38,61 @@ def peak_tflops(gpu: str, dtype: torch.dtype) -> float | None:
 
 
 def flops_per_token(model: nn.Module) -> float:
-    """Six for each parameter that a token meets, or four if it is frozen.
+    """Six for each weight that a token meets, or four if it is frozen, since it then gets no gradient.
 
-    Attention scores, recomputation and the embedding's look-up are not counted; a head tied to the embedding is.
+    Recomputation and the embedding's look-up are not counted; a head tied to the embedding is.
     """
-    layers = [layer for _, layer in moe_layers(model)]
-    # Right whether a parameter holds all experts or only this rank's.
-    share = {id(p): layer.config.top_k / p.shape[0] for layer in layers for p in layer.experts.parameters()}
+    met: dict[Tensor, float] = {}  # how many weights of an expert parameter a token meets
+    for _, experts in routed_experts(model):
+        config = experts.config
+        # Right whether a parameter holds all experts or only this rank's.
+        met |= {parameter: config.top_k * parameter.shape[1:].numel() for parameter in experts.parameters()}
+        if experts.weight_format != PLAIN:  # bytes, which are not one for each weight, and their scales
+            met |= {parameter: 0 for name, parameter in experts.named_parameters() if name.endswith("_scales")}
+            met[experts.down_proj] = config.top_k * config.hidden_size * config.intermediate_size
+            met[experts.gate_up_proj] = met[experts.down_proj] * (2 if Activation(config.activation).gated else 1)
     return sum(
-        parameter.numel() * share.get(id(parameter), 1) * (6 if parameter.requires_grad else 4)
+        met.get(parameter, parameter.numel()) * (6 if parameter.requires_grad else 4)
         for module in model.modules()
         if not isinstance(module, nn.Embedding)
         for parameter in module.parameters(recurse=False)
     )
+
+
+class AttentionFlops:
+    """The scores and their weighted sums, for the keys that each token sees: those of its own document, up to itself.
+
+    They have no weights, so LoRA saves nothing here. A model with no transformers config counts as having none.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        config: Any = getattr(model, "config", None)
+        self._layers: Counter[str] = Counter()
+        if not hasattr(config, "get_text_config"):
+            return
+        config = config.get_text_config()
+        self._window, self._chunk = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+        every_layer = ["sliding_attention" if self._window else "full_attention"] * config.num_hidden_layers
+        self._layers.update(getattr(config, "layer_types", None) or every_layer)
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        key_width = config.qk_nope_head_dim + config.qk_rope_head_dim if hasattr(config, "qk_nope_head_dim") else width
+        self._per_key = 6 * heads * (key_width + (getattr(config, "v_head_dim", None) or width))
+
+    def of(self, micro_batches: Iterable["MicroBatch"]) -> int:
+        """Forward and backward, for batches that are still on the host."""
+        total = 0
+        for micro in micro_batches if self._layers else ():
+            earlier = micro.position_ids.numpy()
+            earlier = earlier if micro.mask is None else earlier[micro.mask.numpy()]
+            total += self._per_key * sum(layers * self._keys(kind, earlier) for kind, layers in self._layers.items())
+        return total
+
+    def _keys(self, kind: str, earlier: np.ndarray) -> int:
+        if kind == "sliding_attention" and self._window:
+            earlier = earlier.clip(max=self._window - 1)
+        elif kind == "chunked_attention" and self._chunk:
+            earlier = earlier % self._chunk
+        elif kind not in _SOFTMAX_ATTENTION:
+            return 0
+        return int(earlier.sum()) + earlier.size

@@ -2,14 +2,15 @@
 
 import math
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from moe_layer.train.monitor.metrics_file import read_metrics
-from moe_layer.train.monitor.panels import EXPERT_LOAD, SECTIONS
+from moe_layer.train.monitor.metrics_file import Record, read_metrics
+from moe_layer.train.monitor.panels import EXPERT_LOAD, INITIAL_EVAL_LOSS, SECTIONS
 
 _DRAWN = {key for panels in SECTIONS.values() for panel in panels for key in panel.metrics} - {EXPERT_LOAD}
 
@@ -27,7 +28,7 @@ def read_run(file: Path, name: str) -> Run:
     result = Run(name)
     columns: dict[str, tuple[Any, Any]] = {}  # packed, because a long run has millions of values
     try:
-        for record in read_metrics(file):
+        for record in _with_step_0(read_metrics(file)):
             for key in _DRAWN & record.keys():
                 steps, values = columns.setdefault(key, (array("q"), array("d")))
                 row = record[key] if isinstance(record[key], list) else [record[key]]
@@ -42,3 +43,10 @@ def read_run(file: Path, name: str) -> Run:
     for key, (steps, values) in columns.items():
         result.series[key] = np.array(steps), np.array(values).reshape(len(steps), -1)
     return result
+
+
+def _with_step_0(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        if INITIAL_EVAL_LOSS in record:
+            yield {"step": 0, "eval_loss": record[INITIAL_EVAL_LOSS]}
+        yield record

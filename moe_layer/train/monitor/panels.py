@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 EXPERT_LOAD = "expert_load"
+INITIAL_EVAL_LOSS = "initial_eval_loss"  # in step 1's record, and drawn as step 0's "eval_loss"
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,25 @@ SECTIONS = {
         Panel("Expert load / mean", {EXPERT_LOAD: "load"}, "heat map"),
     ),
     "Communication": (
-        Panel("Dispatch time (ms)", {"comm/dispatch_ms": "dispatch"}),
+        Panel("Dispatch time (ms)", {"comm/dispatch_ms": "dispatch", "comm/exposed_ms": "exposed exchange"}),
         Panel("Dispatch bytes per rank", {"comm/dispatch_bytes": "bytes"}),
         Panel("Slowest rank's lag (ms)", {"comm/lag_ms": "lag"}),
         Panel("Slowest rank", {"comm/slowest_rank": "rank"}, "dots"),
+    ),
+    "Balance of the ranks": (
+        Panel(
+            "Busiest rank / mean",
+            {"comm/rank_imbalance": "layers' mean", "comm/rank_imbalance_max": "worst layer"},
+            from_zero=False,
+        ),
+        Panel("Busiest rank / mean, by layer", {"layer_rank_imbalance": "load"}, "layers", from_zero=False),
+        Panel("Experts moved", {"rebalance/experts_moved": "experts"}, "dots"),
+        Panel(
+            "Moved layers: busiest / mean",
+            {"rebalance/before": "before", "rebalance/after": "after"},
+            "dots",
+            from_zero=False,
+        ),
+        Panel("Rebalancing time (ms)", {"time/rebalance_ms": "rebalancing"}, "dots"),
     ),
 }

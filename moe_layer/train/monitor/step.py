@@ -5,16 +5,17 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_layer.parallel.traffic import DispatchStats
 from moe_layer.train.monitor.clock import PHASES, StepClock
 from moe_layer.train.monitor.metrics_file import Record
-from moe_layer.train.monitor.routing import pack_routing, routing_metrics
+from moe_layer.train.monitor.routing import RoutingReader
 
-_PER_RANK = ("step", *PHASES, "dispatch", "bytes", "memory")
+_PER_RANK = ("step", *PHASES, "dispatch", "exposed", "bytes", "memory", "attention")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Job:
     rank: int
     world_size: int
     group: Any  # gloo, and the monitor's alone, so that its gathers need no order with other collectives
+    routing: RoutingReader
     flops_per_token: float
     peak_tflops: float | None
 
@@ -33,16 +35,16 @@ class StepInFlight:
     def __init__(
         self,
         job: Job,
-        model: nn.Module,
         clock: StepClock,
         values: Record,
         traffic: list[DispatchStats],
+        attention_flops: int,
         with_loads: bool,
     ) -> None:
         self._job, self._with_loads = job, with_loads
         self.values = {name: v.item() if isinstance(v, Tensor) and v.is_cpu else v for name, v in values.items()}
         if job.rank == 0:
-            routing, self._experts = pack_routing(model)
+            routing, self._contents = job.routing.pack()
             self._on_device = [name for name, value in self.values.items() if isinstance(value, Tensor)]
             scalars = [values[name].detach().to(routing).reshape(1) for name in self._on_device]
             # To pinned memory, which the end mark then vouches for.
@@ -50,8 +52,10 @@ class StepInFlight:
         self._lap, self._end = clock.end_step()
         self._on_host = {
             "dispatch": 1e3 * sum(stats.seconds for stats in traffic),
+            "exposed": 1e3 * sum(stats.exposed_seconds for stats in traffic),
             "bytes": sum(stats.bytes_sent for stats in traffic),
             "memory": _peak_memory(job.device),
+            "attention": attention_flops,
         }
         self._by_rank: list[Tensor] = []
         self._gather: Any = None
@@ -88,37 +92,50 @@ class StepInFlight:
         copied = self._copied.numpy()
         record = self.values | dict(zip(self._on_device, copied[: len(self._on_device)].tolist(), strict=True))
         record["skipped"] = int(record["skipped"])
-        record |= _speed(dict(zip(_PER_RANK, torch.stack(self._by_rank).T, strict=True)), record["tokens"], self._job)
-        return record | routing_metrics(copied[len(self._on_device) :], self._experts, with_loads=self._with_loads)
+        by_rank = dict(zip(_PER_RANK, torch.stack(self._by_rank).numpy().T, strict=True))
+        record |= _speed(by_rank, record["tokens"], self._job) | _times(by_rank) | _communication(by_rank)
+        routing = copied[len(self._on_device) :]
+        return record | self._job.routing.metrics(routing, self._contents, with_loads=self._with_loads)
 
 
-def _speed(by_rank: dict[str, Tensor], tokens: float, job: Job) -> Record:
-    times = {name: by_rank[name].mean().item() for name in ("step", *PHASES)}
-    if passes := times.pop("forward_backward"):
-        times["forward_backward"] = passes + times.pop("forward") + times.pop("backward")
-    per_rank = tokens / max(times["step"] / 1e3, 1e-9) / job.world_size
-    tflops = per_rank * job.flops_per_token / 1e12
+def _speed(by_rank: dict[str, np.ndarray], tokens: float, job: Job) -> Record:
+    seconds, attention = max(by_rank["step"].mean().item() / 1e3, 1e-9), by_rank["attention"].sum().item()
+    flops = tokens * job.flops_per_token + attention
+    tflops = flops / seconds / job.world_size / 1e12
     return {
-        "tokens_per_s": per_rank * job.world_size,
-        "tokens_per_s_per_gpu": per_rank,
+        "tokens_per_s": tokens / seconds,
+        "tokens_per_s_per_gpu": tokens / seconds / job.world_size,
         "tflops_per_gpu": tflops,
+        "attention_share": attention / max(flops, 1),
         **({} if job.peak_tflops is None else {"mfu": tflops / job.peak_tflops}),
         "peak_memory_gib": round(by_rank["memory"].max().item() / 2**30, 4),
-        **{f"time/{name}_ms": round(ms, 3) for name, ms in times.items()},
-        "comm/dispatch_ms": round(by_rank["dispatch"].mean().item(), 3),
-        "comm/dispatch_bytes": round(by_rank["bytes"].mean().item()),
-        **_lag(by_rank),
     }
 
 
-def _lag(by_rank: dict[str, Tensor]) -> Record:
+def _times(by_rank: dict[str, np.ndarray]) -> Record:
+    times = {name: by_rank[name].mean().item() for name in ("step", *PHASES)}
+    if passes := times.pop("forward_backward"):
+        times["forward_backward"] = passes + times.pop("forward") + times.pop("backward")
+    if not times["rebalance"]:
+        del times["rebalance"]
+    return {f"time/{name}_ms": round(ms, 3) for name, ms in times.items()}
+
+
+def _communication(by_rank: dict[str, np.ndarray]) -> Record:
     """Collectives make every rank's step equally long. The slow rank is the one that spends it working, not waiting.
 
     Waits inside the engine's own collectives look like work and can hide a late start, so data time is compared too.
     """
-    working = sum((by_rank[name] for name in PHASES if name != "optimizer"), -by_rank["dispatch"])
-    behind = max(working - working.min(), by_rank["data"] - by_rank["data"].min(), key=lambda ms: ms.max().item())
-    return {"comm/lag_ms": round(behind.max().item(), 3), "comm/slowest_rank": int(behind.argmax())}
+    data = by_rank["data"]
+    working = data + by_rank["forward"] + by_rank["backward"] + by_rank["forward_backward"] - by_rank["dispatch"]
+    behind = max(working - working.min(), data - data.min(), key=np.max)
+    return {
+        "comm/dispatch_ms": round(by_rank["dispatch"].mean().item(), 3),
+        "comm/exposed_ms": round(by_rank["exposed"].mean().item(), 3),
+        "comm/dispatch_bytes": round(by_rank["bytes"].mean().item()),
+        "comm/lag_ms": round(behind.max().item(), 3),
+        "comm/slowest_rank": int(behind.argmax()),
+    }
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -13,7 +13,7 @@ from moe_layer.train.console import note, one_line
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.metrics_file import FILE_NAME, Record
-from moe_layer.train.monitor.panels import EXPERT_LOAD
+from moe_layer.train.monitor.panels import EXPERT_LOAD, INITIAL_EVAL_LOSS
 
 _ID_FILE = "wandb.json"
 _SECONDS_TO_CONNECT = 20.0
@@ -74,6 +74,8 @@ class WandbLog:
         if self._run is not None:
             row = _row(record)
             with self._giving_up_on_faults():
+                if INITIAL_EVAL_LOSS in row:
+                    self._run.log({"eval_loss": row.pop(INITIAL_EVAL_LOSS)}, step=0, commit=True)
                 self._run.log(row, step=record["step"], commit=True)
 
     def close(self, failed: bool) -> None:

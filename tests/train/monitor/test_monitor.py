@@ -102,7 +102,7 @@ def test_a_step_that_is_not_finite_is_strict_json_and_is_shown(tmp_path, capsys)
     (record,) = lines(tmp_path)
     assert (record["loss"], record["grad_norm"], record["skipped"]) == (None, None, 1)
     assert "loss nan  grad norm inf" in (shown := capsys.readouterr().out)
-    assert shown.endswith("skipped\n")
+    assert "  skipped" in shown
 
 
 @pytest.mark.parametrize(("start_step", "set_aside"), [(0, [1, 2, 3, 4]), (2, [3, 4]), (4, [])])
