@@ -12,7 +12,9 @@ from torch import nn
 
 import moe_layer
 from moe_layer import MoEConfig, MoELayer
-from moe_layer.parallel import global_state_dict, local_part
+from moe_layer.parallel import global_state_dict, local_part, rebalance
+from moe_layer.parallel.migration import table_of
+from moe_layer.parallel.rebalancing import split_layers
 from tests import oracle
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
@@ -27,6 +29,7 @@ if HAS_DEEPSPEED and not torch.cuda.is_available():
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="needs DeepSpeed")
 ZERO = [pytest.param(engine, marks=needs_deepspeed) for engine in ("zero0", "zero1", "zero2")]
 ENGINES = ["fsdp", *ZERO]
+MODES = ("counted", "fixed", "counted, rebalanced", "fixed, rebalanced")
 
 H = 16
 CONFIG = MoEConfig(H, 24, 8, 3, shared_intermediate_size=8, expert_bias=True, router_bias=True, init_std=0.2)
@@ -58,6 +61,11 @@ class Case:
     max_norm: float = math.inf
     options: dict = field(default_factory=dict)  # for parallelize or initialize
     deepspeed: dict = field(default_factory=dict)
+    rebalanced: bool = False  # experts move before every step
+
+    def in_mode(self, mode):
+        options = self.options | {"dispatch": mode.split(",")[0]}
+        return dataclasses.replace(self, options=options, rebalanced=mode.endswith("rebalanced"))
 
     def but(self, **fields):
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **fields))
@@ -139,6 +147,16 @@ def start(engine, model, ep_size, case=Case(), device="cpu"):
     return DeepSpeedEngine(model, ep_size, case, stage=int(engine[-1]))
 
 
+def force_moves(model, optimizer):
+    """Rebalances as if the experts in the later slots had been far busier, which a tiny batch could never show."""
+    layers = split_layers(model)
+    for layer in layers.values():
+        layer.state.load_seen = 1000 * (1 + table_of(layer.experts)) ** 2
+    moves = rebalance(model, optimizer)
+    assert list(moves) == [name for name, layer in layers.items() if layer.experts.config.num_experts > layer.ep_size]
+    return moves
+
+
 def local_parts(model):
     """This rank's part of every tensor, and where it lies. `assemble` joins them with no collective."""
     parts = {name: (tensor.shape, *local_part(tensor)) for name, tensor in global_state_dict(model).items()}
@@ -167,6 +185,8 @@ def train(engine, ep_size, case, device="cpu"):
     for step in range(case.steps):
         for group in runner.optimizer.param_groups:
             group["lr"] = case.learning_rate(step)
+        if case.rebalanced:
+            force_moves(runner.model, runner.optimizer)
         for micro_batch in range(case.micro_batches):
             x, target = (tensor.to(device) for tensor in case.batch(step, micro_batch, rank))
             y = runner(x)

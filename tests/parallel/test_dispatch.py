@@ -19,7 +19,7 @@ from moe_layer.parallel.packing import ration
 from moe_layer.parallel.traffic import TrafficMeter
 from moe_layer.parallel.wire import GroupWire
 from tests import oracle
-from tests.parallel.harness import ZERO, Case, Stack, start
+from tests.parallel.harness import MODES, ZERO, Case, Stack, force_moves, start
 from tests.ranks import run_ranks
 
 H, E, K = 16, 8, 3
@@ -214,10 +214,13 @@ def crowded_batch(rank):
 
 def crowd(engine, limits):
     results = []
-    for max_rows, capacity_factor in limits:
+    for mode, max_rows, capacity_factor in limits:
         torch.manual_seed(0)
         layer = MoELayer(dataclasses.replace(CONFIG, capacity_factor=capacity_factor))
-        runner = start(engine, layer, 4, Case(options={"max_rows": max_rows, "activation_checkpointing": True}))
+        case = Case(options={"max_rows": max_rows, "activation_checkpointing": True}).in_mode(mode)
+        runner = start(engine, layer, 4, case)
+        if case.rebalanced:
+            force_moves(layer, runner.optimizer)
         x, ids, weights = crowded_batch(dist.get_rank())
         y = runner(x.requires_grad_(), None, Routing(ids, weights.requires_grad_()))
         stats = dispatch_stats(layer)
@@ -229,15 +232,16 @@ def crowd(engine, limits):
 
 @pytest.mark.parametrize("engine", ["fsdp", ZERO[2]])
 def test_a_crowded_rank_stays_within_its_bound_and_drops_are_counted(engine):
-    kept_by_limit = {  # (max_rows, capacity_factor): how many of each rank's tokens reach rank 0
-        (None, None): CROWD_TOKENS,
-        (38, None): CROWD_TOKENS,
-        (12, None): (2, 3, 3, 4),
-        (None, 1.0): (1, 5, 5, 5),
+    kept_by_limit = {  # (mode, max_rows, capacity_factor): how many of each rank's tokens reach experts 0 and 1
+        ("counted", 38, None): CROWD_TOKENS,
+        ("counted", 12, None): (2, 3, 3, 4),
+        **{(mode, None, None): CROWD_TOKENS for mode in MODES},
+        **{(mode, None, 1.0): (1, 5, 5, 5) for mode in MODES},
     }
     results = run_ranks(crowd, 4, engine, list(kept_by_limit))
-    for ((max_rows, _), kept), by_rank in zip(kept_by_limit.items(), zip(*results, strict=True), strict=True):
-        assert by_rank[0][1].peak_rows == sum(kept)
+    for ((mode, max_rows, _), kept), by_rank in zip(kept_by_limit.items(), zip(*results, strict=True), strict=True):
+        peak_rows = max(stats.peak_rows for _, stats, _ in by_rank)
+        assert peak_rows == sum(kept) if mode == "counted" else peak_rows <= 4 * max(CROWD_TOKENS)
         for rank, (tensors, stats, dropped_pairs) in enumerate(by_rank):
             x, ids, weights = crowded_batch(rank)
             ids[: -kept[rank], :2] = -1

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moe_layer
 from moe_layer import MoELayer
-from tests.parallel.harness import CONFIG, ZERO, Case, H, assemble, local_parts, start
+from tests.parallel.harness import CONFIG, MODES, ZERO, Case, H, assemble, force_moves, local_parts, start
 from tests.ranks import Failure, run_ranks
 
 BOTH_ENGINES = ["fsdp", ZERO[2]]
@@ -100,6 +100,25 @@ def test_a_lost_rank_raises_in_every_group_within_the_timeout(engine, fate, tmp_
     assert fate == "dies" or all("Timed out" in result.message for result in results[1:3])
 
 
+def stall_in(where, folder):
+    layer = moe_layer.parallelize(MoELayer(CONFIG).requires_grad_(False), ep_size=2, dispatch="fixed")
+    layer.set_reshard_after_forward(False)  # so that the next wait is not FSDP2's
+    layer(torch.ones(1, H))
+    while dist.get_rank() == 1 and not (folder / "gave up").exists():
+        time.sleep(0.05)
+    if dist.get_rank() == 0:
+        try:
+            layer(torch.ones(1, H)) if where == "fixed dispatch" else force_moves(layer, None)
+        finally:
+            (folder / "gave up").touch()
+
+
+@pytest.mark.parametrize("where", ["fixed dispatch", "rebalance"])
+def test_a_stalled_rank_raises_in_fixed_dispatch_and_in_rebalance(where, tmp_path):
+    survivor, _ = run_ranks(stall_in, 2, where, tmp_path, group_timeout=4, timeout=60, check=False)
+    assert "Timed out" in survivor.message
+
+
 def drift_apart(how):
     layers = moe_layer.parallelize(nn.ModuleList(MoELayer(CONFIG) for _ in range(2)), ep_size=2)
     for layer in layers:
@@ -117,18 +136,25 @@ def test_ranks_that_are_out_of_step_all_raise(how, clue):
         assert clue in result.message
 
 
-def evaluate_unequal_batches():
-    model = Case().model()
-    x = torch.randn(3, 5, H)[: 1 + 2 * dist.get_rank()]
+def evaluate_unequal_batches(case, device="cpu"):
+    model = case.model().to(device)
+    x = torch.randn(3, 5, case.config.hidden_size, device=device)[: 1 + 2 * (dist.get_rank() % 2)]
     want = model(x).detach()
-    moe_layer.parallelize(model, ep_size=2).eval()
+    runner = start("fsdp", model.eval(), 2, case, device)
+    if case.rebalanced:
+        force_moves(model, runner.optimizer)
     with torch.no_grad():
-        return torch.cat([model(x[step : step + 1]) for step in range(3)]), want
+        return torch.cat([model(x[step : step + 1]) for step in range(3)]).cpu(), want.cpu()
+
+
+def evaluate_in_every_mode():
+    return [evaluate_unequal_batches(Case().in_mode(mode)) for mode in MODES]
 
 
 def test_a_rank_that_runs_out_of_batches_keeps_step_with_empty_ones():
-    for got, want in run_ranks(evaluate_unequal_batches, 2):
-        torch.testing.assert_close(got, want)
+    for results in run_ranks(evaluate_in_every_mode, 2):
+        for got, want in results:
+            torch.testing.assert_close(got, want)
 
 
 def train_with_no_group(launcher):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import moe_layer
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.parallel import local_part, materialize
-from tests.parallel.harness import CONFIG, ZERO, Case, H, Stack, assemble, local_parts, start
+from tests.parallel.harness import CONFIG, ZERO, Case, H, Stack, assemble, force_moves, local_parts, start
 from tests.ranks import run_ranks
 
 
@@ -21,7 +21,11 @@ def build(device, model=lambda: Stack(CONFIG)):
 
 
 def weights_in_every_layout(engine):
-    return [local_parts(start(engine, build(device), ep).model) for ep in (1, 2, 4) for device in ("cpu", "meta")]
+    runners = [start(engine, build(device), ep) for ep in (1, 2, 4) for device in ("cpu", "meta")]
+    for ep in (2, 4):
+        runners.append(start(engine, build("meta"), ep, Case().in_mode("fixed")))
+        force_moves(runners[-1].model, runners[-1].optimizer)
+    return [local_parts(runner.model) for runner in runners]
 
 
 @pytest.mark.parametrize("engine", ["fsdp", ZERO[1]])
@@ -130,7 +134,9 @@ def test_balancing_buffers_start_at_zero():
 
 
 def saved_and_loaded(folder, engine, ep, save):
-    model = start(engine, build("cpu" if save else "meta"), ep, Case(options={"init_weights": False})).model
+    runner = start(engine, build("cpu" if save else "meta"), ep, Case(options={"init_weights": False}))
+    model = runner.model
+    force_moves(model, runner.optimizer)
     (dcp.save if save else dcp.load)(moe_layer.parallel.global_state_dict(model), checkpoint_id=folder)
     dist.barrier()
     return local_parts(model)
@@ -139,5 +145,6 @@ def saved_and_loaded(folder, engine, ep, save):
 @pytest.mark.parametrize("engine", ["fsdp", ZERO[0]])
 def test_a_checkpoint_knows_experts_by_their_global_numbers(engine, tmp_path):
     run_ranks(saved_and_loaded, 4, tmp_path, engine, 2, True)
-    loaded = assemble(run_ranks(saved_and_loaded, 2, tmp_path, "fsdp", 1, False))
-    torch.testing.assert_close(loaded, build("cpu").state_dict(), rtol=0, atol=0, check_dtype=False)
+    for ep in (1, 2):
+        loaded = assemble(run_ranks(saved_and_loaded, 2, tmp_path, "fsdp", ep, False))
+        torch.testing.assert_close(loaded, build("cpu").state_dict(), rtol=0, atol=0, check_dtype=False)

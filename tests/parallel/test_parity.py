@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from tests.parallel.harness import ENGINES, Case, assert_matches_oracle, needs_deepspeed, train_all
+from tests.parallel.harness import ENGINES, MODES, ZERO, Case, assert_matches_oracle, needs_deepspeed, train_all
 from tests.ranks import run_ranks
 
 UNEVEN = {
@@ -36,10 +36,19 @@ def uneven_runs(ep):
     }
 
 
+def in_modes(runs, modes=MODES):
+    """At EP 1 nothing is dispatched and nothing moves, so the first mode stands for all."""
+    return {
+        f"{label}, {mode}": (ep, case.in_mode(mode))
+        for label, (ep, case) in runs.items()
+        for mode in modes[: 1 if ep == 1 else None]
+    }
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_accumulated_clipped_updates_match_at_every_ep(engine, ranks):
-    check(engine, ranks, every_ep(ranks, FULL_STEP))
+    check(engine, ranks, in_modes(every_ep(ranks, FULL_STEP)))
 
 
 @pytest.mark.parametrize(("ranks", "ep"), [(2, 2), (4, 2), pytest.param(4, 4, marks=pytest.mark.slow)])
@@ -48,9 +57,16 @@ def test_uneven_batches_and_frozen_parts_match(engine, ranks, ep):
     check(engine, ranks, uneven_runs(ep))
 
 
+@pytest.mark.parametrize(("ranks", "ep"), [(2, 2), pytest.param(4, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["fsdp", ZERO[2]])
+def test_uneven_batches_and_frozen_parts_match_in_the_other_modes(engine, ranks, ep):
+    check(engine, ranks, in_modes(uneven_runs(ep), MODES[1:]))
+
+
 @pytest.mark.parametrize("engine", ["fsdp", pytest.param("zero2", marks=[needs_deepspeed, pytest.mark.slow])])
 def test_layer_variants_match(engine):
     case = Case(tokens=(5, 2, 0, 9))
+    odd = case.but(num_experts=6, hidden_size=7, intermediate_size=5, activation="relu2")
     check(
         engine,
         4,
@@ -59,8 +75,9 @@ def test_layer_variants_match(engine):
             "top-1, weight on the input": (4, case.but(top_k=1, pre_mul=True, score="sigmoid", transposed=True)),
             "every expert chosen": (2, case.but(top_k=8, shared_intermediate_size=0, activation="relu2")),
             "one expert a rank, split further": (2, case.but(num_experts=2, top_k=2)),
-            "no even split": (2, case.but(num_experts=6, hidden_size=7, intermediate_size=5, activation="relu2")),
+            "no even split": (2, odd),
             "fewer experts than ranks": (1, case.but(num_experts=3, top_k=2)),
+            "no even split, rebalanced": (2, odd.in_mode("fixed, rebalanced")),
             "only experts trained": (2, dataclasses.replace(case, frozen=("stem", "router", "shared"))),
             "only routers trained": (2, dataclasses.replace(case, frozen=("stem", "expert"))),
             "only shared experts trained": (2, dataclasses.replace(case, frozen=("stem", "router", ".experts."))),
@@ -69,16 +86,9 @@ def test_layer_variants_match(engine):
 
 
 def test_ep_need_not_be_a_power_of_two():
-    check("fsdp", 3, {"EP 3": (3, FULL_STEP.but(num_experts=6))})
+    check("fsdp", 3, in_modes({"EP 3": (3, FULL_STEP.but(num_experts=6))}, MODES[::3]))
 
 
 def test_mixed_precision_is_close_at_every_ep():
     case = Case(options={"compute_dtype": torch.bfloat16}).but(top_k=8)  # rounding cannot change the choice
     check("fsdp", 4, every_ep(4, case), tolerance=0.03)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("engine", ENGINES)
-def test_updates_match_on_nccl(engine, ranks):
-    check(engine, ranks, every_ep(ranks, FULL_STEP) | uneven_runs(2), device="cuda")

@@ -12,28 +12,48 @@ import moe_layer
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.parallel import local_part
 from tests import oracle
-from tests.parallel.harness import CONFIG, ENGINES, ZERO, Case, H, Stack, assemble, local_parts, start
+from tests.parallel.harness import (
+    CONFIG,
+    ENGINES,
+    MODES,
+    ZERO,
+    Case,
+    H,
+    Stack,
+    assemble,
+    force_moves,
+    local_parts,
+    start,
+)
 from tests.ranks import run_ranks
 
+SMALL = MoEConfig(H, 8, 4, 2)
 
-def step_with_known_gradients(engine, ep_size):
+
+def step_with_known_gradients(engine, ep_size, mode, config=SMALL, device="cpu"):
     """Two experts' gradients have norms 3 and 4, and a dense one 12. Then one rank's expert gets an infinity."""
-    rank, model = dist.get_rank(), Stack(MoEConfig(H, 8, 4, 2), depth=1)
-    runner = start(engine, model, ep_size, Case(max_norm=6.5))
+    rank, model = dist.get_rank(), Stack(config, depth=1)
+    case, x = Case(max_norm=6.5).in_mode(mode), torch.randn(3, config.hidden_size, device=device)
+    runner = start(engine, model, ep_size, case, device)
     runner.optimizer.param_groups[0]["lr"] = runner.optimizer.param_groups[-1]["lr"] = 1.0
     results = []
     for poisoned in (False, True):
-        wanted = {name: torch.zeros(part[0]) for name, part in local_parts(model).items()}
+        wanted = {name: torch.zeros(part[0], device=device) for name, part in local_parts(model).items()}
         down, wanted["stem.weight"][-1, 0] = wanted["layers.0.experts.down_proj"], 12
-        down[0, 0, 0], down[3, -1, -1] = 3, math.inf if poisoned and rank == dist.get_world_size() - 1 else 4
+        down[0, 0, 0], down[-1, -1, -1] = 3, 4
         before = local_parts(model)
+        if case.rebalanced:
+            force_moves(model, runner.optimizer)
+            down.copy_(down[model.layers[0].experts.slot_of_expert.argsort()])
+        if poisoned and rank == dist.get_world_size() - 1:
+            down[-1, -1, -1] = math.inf
         if engine == "fsdp":
-            runner.accumulate(runner(torch.randn(3, H)).sum())
+            runner.accumulate(runner(x).sum())
             for name, parameter in model.named_parameters():
                 local, region = local_part(parameter.grad)
                 local.copy_(wanted[name][region])
         else:
-            loss = 0 * runner(torch.randn(3, H)).sum()
+            loss = 0 * runner(x).sum()
             for name, parameter in model.named_parameters():
                 share = ep_size if ".experts." in name else 1  # an expert's gradient sums the losses of EP ranks
                 loss = loss + share * (parameter * wanted[name][before[name][2]]).sum()
@@ -42,20 +62,30 @@ def step_with_known_gradients(engine, ep_size):
     return results, None if engine == "fsdp" else runner.engine.skipped_steps
 
 
+def known_gradients_in_every_mode(engine, ep_size):
+    return [step_with_known_gradients(engine, ep_size, mode) for mode in MODES]
+
+
 @pytest.mark.parametrize(("ranks", "ep"), [(2, 2), (4, 2)])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_all_ranks_report_one_norm_and_skip_together(engine, ranks, ep):
-    results, skipped = zip(*run_ranks(step_with_known_gradients, ranks, engine, ep), strict=True)
+    for by_rank in zip(*run_ranks(known_gradients_in_every_mode, ranks, engine, ep), strict=True):
+        assert_one_norm_and_one_skip(by_rank)
+
+
+def assert_one_norm_and_one_skip(by_rank):
+    results, skipped = zip(*by_rank, strict=True)
     (norms, before, after), (bad_norms, kept, still) = (zip(*step, strict=True) for step in zip(*results, strict=True))
 
-    assert norms == pytest.approx([13] * ranks)
+    assert norms == pytest.approx([13] * len(by_rank))
     change = {name: tensor - assemble(after)[name] for name, tensor in assemble(before).items()}
     assert float(change["stem.weight"].norm()) == pytest.approx(6)
-    assert change["layers.0.experts.down_proj"].norm(dim=(1, 2)).tolist() == pytest.approx([1.5, 0, 0, 2])
+    by_expert = change["layers.0.experts.down_proj"].norm(dim=(1, 2)).tolist()
+    assert by_expert == pytest.approx([1.5, *[0] * (len(by_expert) - 2), 2])
 
     assert not any(map(math.isfinite, bad_norms))
     torch.testing.assert_close(assemble(still), assemble(kept), rtol=0, atol=0)
-    assert engine == "fsdp" or set(skipped) == {1}
+    assert set(skipped) in ({None}, {1})  # DeepSpeed counts them
 
 
 def scaled_step(ep_size):

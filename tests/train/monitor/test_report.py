@@ -23,12 +23,17 @@ def drawn(*run_dirs):
 
 
 def test_every_panel_is_drawn_from_the_logged_values(tmp_path):
-    records = [{**record, "mfu": 0.4, "comm/dispatch_bytes": 9} for record in lines(train(tmp_path, 4))]
+    of_several_gpus = {"mfu": 0.4, "comm/dispatch_bytes": 9, "comm/rank_imbalance": 1.3, "layer_rank_imbalance": [1, 2]}
+    moves = {"rebalance/experts_moved": 4, "rebalance/before": 1.5, "rebalance/after": 1.1, "time/rebalance_ms": 3}
+    records = [
+        record | of_several_gpus | (moves if record["step"] == 2 else {}) for record in lines(train(tmp_path, 4))
+    ]
     panels = drawn(rewrite(tmp_path, records))
     assert [title.removesuffix(", step 4") for title in panels] == [p.title for row in SECTIONS.values() for p in row]
     training, held_out = panels["Loss"].lines
     assert training.get_xydata().tolist() == [[record["step"], record["loss"]] for record in records]
     assert held_out.get_xydata().tolist() == [[2, 12], [4, 14]]
+    assert panels["Experts moved"].lines[0].get_xydata().tolist() == [[2, 4]]
     by_layer = [line.get_ydata() for line in panels["Imbalance (busiest / mean)"].lines]
     assert np.transpose(by_layer).tolist() == [record["layer_imbalance"] for record in records]
     loads = np.array(records[-1]["expert_load"])
@@ -36,7 +41,7 @@ def test_every_panel_is_drawn_from_the_logged_values(tmp_path):
 
 
 def test_panels_with_nothing_to_show_are_left_out(tmp_path):
-    assert not {"MFU", "Dispatch time (ms)"} & drawn(train(tmp_path, 1)).keys()
+    assert not {"MFU", "Dispatch time (ms)", "Experts moved"} & drawn(train(tmp_path, 1)).keys()
 
 
 def test_the_command_draws_a_run_that_is_still_going_or_has_diverged(tmp_path, capsys):
