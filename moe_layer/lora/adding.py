@@ -9,9 +9,11 @@ from torch import nn
 
 from moe_layer.core.checks import require, require_int
 from moe_layer.core.precision import accumulation_dtype
+from moe_layer.core.types import PLAIN
 from moe_layer.lora.peft_layers import adapt_linears, find_linears, has_peft_adapters, keep_experts_in_files
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.lora import ExpertLora
+from moe_layer.nn.packed import float_dtype
 from moe_layer.parallel.groups import fsdp_has_run
 from moe_layer.parallel.placement import is_split
 
@@ -56,7 +58,7 @@ def add_lora(
             dropout=dropout,
             seed=(torch.initial_seed(), number),
             device=experts.down_proj.device,
-            dtype=accumulation_dtype(experts.down_proj.dtype),
+            dtype=accumulation_dtype(experts.down_proj.dtype if experts.weight_format == PLAIN else float_dtype(model)),
         )
         experts.placement.place(lora)
         experts.lora = lora.train(experts.training)

@@ -11,10 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer.core.precision import accumulation_dtype
-from moe_layer.core.types import CLAMPED_SWIGLU_SLOPE, Activation, ExpertsCall, ExpertWeights, Permutation, Projection
+from moe_layer.core.types import (
+    CLAMPED_SWIGLU_SLOPE,
+    PLAIN,
+    Activation,
+    ExpertsCall,
+    ExpertWeights,
+    Permutation,
+    Projection,
+)
 from moe_layer.ops.fp8 import dequantise_matrices, round_rows
 from moe_layer.ops.fp8 import quantise_matrices as quantise_matrices
 from moe_layer.ops.fp8 import quantise_rows as quantise_rows
+from moe_layer.ops.packed import packed_gemm
 
 
 def fused_experts(call: ExpertsCall) -> Tensor:
@@ -26,7 +35,11 @@ def fused_experts(call: ExpertsCall) -> Tensor:
     offsets, expert_of_row = permutation.offsets, _take(expert_ids.flatten(), permutation.pair_of_row)
 
     def project(rows: Tensor, projection: Projection, scale: Tensor | None = None) -> Tensor:
-        out = _ragged_matmul(rows, projection.weight.data.to(x.dtype), offsets).to(weights.dtype)
+        weight = projection.weight
+        if weight.format == PLAIN:
+            out = _ragged_matmul(rows, weight.data.to(x.dtype), offsets).to(weights.dtype)
+        else:
+            out = packed_gemm(rows, weight, offsets, "torch").to(weights.dtype)
         if projection.lora_a is not None and projection.lora_b is not None:
             out = out + _ragged_matmul(_ragged_matmul(rows, projection.lora_a, offsets), projection.lora_b, offsets)
         if scale is not None:

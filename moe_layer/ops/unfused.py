@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layer.core.precision import accumulation_dtype
-from moe_layer.core.types import ExpertWeights, Projection, Routing
+from moe_layer.core.backends import resolve_backend
+from moe_layer.core.precision import accumulation_dtype, compute_dtype
+from moe_layer.core.types import PLAIN, ExpertWeights, Projection, Routing, Weight
 from moe_layer.ops.api import grouped_gemm, permute, unpermute
+from moe_layer.ops.packed import packed_gemm
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,13 @@ class UnfusedExperts:
         return batch.combine(y, None if self.pre_mul else routing.weights)
 
     def _project(self, batch: "_SortedRows", rows: Tensor, projection: Projection) -> Tensor:
-        weight, a, b = projection.weight.data, projection.lora_a, projection.lora_b
-        out = batch.project(rows, weight.mT if self.transposed else weight, projection.bias)
+        weight, a, b = projection.weight, projection.lora_a, projection.lora_b
+        if weight.format == PLAIN:
+            out = batch.project(rows, weight.data.mT if self.transposed else weight.data)
+        else:
+            out = batch.project_packed(rows, weight)
+        if projection.bias is not None:
+            out = (out + projection.bias.to(accumulation_dtype(out.dtype))[batch.expert_of_row]).to(out.dtype)
         if a is None or b is None:
             return out
         low = batch.project(F.dropout(rows, self.dropout), a.to(rows.dtype))
@@ -56,12 +63,14 @@ class _SortedRows:
         pairs = self.permutation.pair_of_row
         return torch.where(pairs >= 0, values.flatten()[pairs.clamp(min=0)], 0)
 
-    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def project(self, rows: Tensor, weight: Tensor) -> Tensor:
         """Each row through its expert's matrix in `weight` [E, out, in]."""
-        out = grouped_gemm(rows, weight, self.permutation.offsets, backend=self.backend)
-        if bias is None:
-            return out
-        return (out + bias.to(accumulation_dtype(out.dtype))[self.expert_of_row]).to(out.dtype)
+        return grouped_gemm(rows, weight, self.permutation.offsets, backend=self.backend)
+
+    def project_packed(self, rows: Tensor, weight: Weight) -> Tensor:
+        dtype = compute_dtype(rows)
+        backend = resolve_backend(self.backend, rows.device, dtype)
+        return packed_gemm(rows.to(dtype), weight, self.permutation.offsets, backend)
 
     def combine(self, rows: Tensor, weights: Tensor | None) -> Tensor:
         return unpermute(rows, self.permutation, weights=weights, backend=self.backend)

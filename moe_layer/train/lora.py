@@ -9,18 +9,22 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
-from moe_layer.core.checks import require
-from moe_layer.hf.weights.loading import WeightFiles
-from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.core.checks import require, require_one_of
+from moe_layer.core.formats import FORMATS
+from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.packing import check_quantize
+from moe_layer.hf.weights.schemes import stored_scheme
+from moe_layer.hf.weights.skeleton import allocate, skeleton
 from moe_layer.hf.weights.writer import DROPPABLE
-from moe_layer.lora import load_adapter
+from moe_layer.lora import add_lora, load_adapter
 from moe_layer.lora.files import stored_settings
+from moe_layer.nn.packed import draw_packed_experts, pack_experts
 from moe_layer.train import checkpoints
 from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config, LoraConfig
 from moe_layer.train.engines import DTYPES, Engine, build_engine
 from moe_layer.train.lora_base import OWN_BASE, absolute, digest_of_frozen, recorded_base
-from moe_layer.train.model import Pretrained, Source, stock_config
+from moe_layer.train.model import FromConfig, Pretrained, Source, stock_config
 from moe_layer.train.world import World
 
 _MOVED = "Put them back, or name their new place with model=FOLDER"
@@ -32,50 +36,58 @@ class Adapted:
 
     config: Any
     moe: dict[str, Any]
-    base: str
+    base: str | int  # a transformers model, or the seed of random weights
     settings: dict[str, Any]  # the rank, alpha and modules of `add_lora`
     job: Config
+    quantize: str | None = None
     checkpoint: Path | None = None
 
     def build(self, **sharding: Any) -> Any:
         train = self.job.train
         assert train.precision is not None
+        dtype, lora = DTYPES[train.precision], self.settings | {"dropout": self.job.lora.dropout}
         torch.manual_seed(train.seed)
-        return hf.from_pretrained(
-            self.base,
-            config=self.config,
-            dtype=DTYPES[train.precision],
-            model_class=AutoModelForCausalLM,
-            lora=self.settings | {"dropout": self.job.lora.dropout},
-            **self.moe,
-            **sharding,
-        )
+        if isinstance(self.base, str):
+            options = {"config": self.config, "dtype": dtype, "lora": lora, "quantize": self.quantize}
+            return hf.from_pretrained(self.base, model_class=AutoModelForCausalLM, **options, **self.moe, **sharding)
+
+        model = hf.swap(skeleton(AutoModelForCausalLM, self.config, dtype=dtype), **self.moe)
+        if self.quantize is not None:
+            pack_experts(model, self.quantize)
+        add_lora(model, **lora)
+        torch.manual_seed(self.base)
+        allocate(model, sharding.pop("ep_size", None), sharding, torch.device("cpu"), init_weights=True)
+        draw_packed_experts(model, self.base)
+        return model
 
 
 @dataclass(frozen=True)
 class LoraPlan:
     plain: Source  # the model without adapters
     job: Config
-    base: str  # a hub name or an absolute path
+    base: str | int  # a hub name, an absolute path, or the seed of random weights with packed experts
     owns_base: bool  # it is the run folder's
+    quantize: str | None
     earlier: dict[str, Any] | None = None  # the `lora` of `plain.checkpoint`, whose adapters the job goes on with
 
     def start(self, world: World, tokenizer: Any, *, resuming: bool) -> tuple[Engine, dict[str, Any]]:
         """The engine with its weights loaded, and the `lora` entry of its checkpoints' manifest."""
         job, checkpoint = self.job, self.plain.checkpoint
-        source = Adapted(self.plain.config, self.plain.moe, self.base, {}, job)
+        source = Adapted(self.plain.config, self.plain.moe, self.base, {}, job, self.quantize)
         if self.earlier is not None:
             source = replace(source, settings=self.earlier["settings"])
         else:
             if self.owns_base:
                 self._write_base(world, tokenizer)
-                source = replace(source, config=stock_config(self.base, None))
+                source = replace(source, config=stock_config(str(self.base), None))
             source = replace(source, settings=_new_settings(job.lora, source))
         engine = build_engine(source, job, world)
         digest = digest_of_frozen(engine.model)
 
         if self.earlier is not None:
             assert checkpoint is not None
+            if digest != self.earlier["digest"] and isinstance(self.base, int):
+                raise ValueError(f"the random weights of {checkpoint} come out otherwise on this device or torch")
             if digest != self.earlier["digest"]:
                 raise ValueError(f"the weights of {self.base} are not those that {checkpoint} was trained on. {_MOVED}")
             checkpoints.load(checkpoint, engine, world, optimizer=resuming)
@@ -84,7 +96,9 @@ class LoraPlan:
         if job.lora.adapter is not None and self.earlier is None:
             load_adapter(engine.model, job.lora.adapter)
             engine.adopt_weights()
-        return engine, {"base": None if self.owns_base else self.base, "digest": digest, "settings": source.settings}
+        entry = {"base": None if self.owns_base else self.base, "digest": digest, "settings": source.settings}
+        entry |= {"base": None, "random_seed": self.base} if isinstance(self.base, int) else {}
+        return engine, entry | ({} if self.quantize is None else {"quantize": self.quantize})
 
     def _write_base(self, world: World, tokenizer: Any) -> None:
         """Random and upcycled weights are in no file, and another run deletes its checkpoints as it goes on."""
@@ -92,7 +106,7 @@ class LoraPlan:
         if self.plain.checkpoint is not None:
             checkpoints.load_weights(self.plain.checkpoint, model, world)
         try:
-            hf.save_pretrained(model, self.base, tokenizer=tokenizer, drop=DROPPABLE)
+            hf.save_pretrained(model, str(self.base), tokenizer=tokenizer, drop=DROPPABLE)
         except ValueError as error:
             raise ValueError(f"LoRA needs its frozen weights as a transformers model, and {error}") from error
         del model
@@ -104,16 +118,32 @@ def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> L
     manifest = {} if plain.checkpoint is None else read_manifest(plain.checkpoint)
     if "lora" in manifest:
         return _plan_to_go_on(plain, job, manifest, resuming)
+    quantize, scheme = job.model.quantize, stored_scheme(plain.name) if isinstance(plain, Pretrained) else None
     if job.lora.rank is None and job.lora.adapter is None:
         if job.lora != LoraConfig():
             raise ValueError("lora.alpha, lora.dropout and lora.modules need lora.rank, or a preset: lora=experts")
+        if quantize is not None or scheme is not None:
+            cause = f"model.quantize={quantize} packs the experts" if quantize else f"{job.model.name} is quantised"
+            raise ValueError(f"{cause}, and quantised weights cannot train themselves: add adapters, with lora=experts")
         return None
     if (adapter := job.lora.adapter) is not None:
         expected = "a folder with a PEFT adapter (for the adapters of a run, use model=RUN)"
         require(Path(adapter, "adapter_config.json").expanduser().is_file(), "lora.adapter", expected, adapter)
+    if quantize is not None and isinstance(plain, FromConfig) and plain.checkpoint is None:
+        require_one_of("model.quantize", quantize, FORMATS)
+        return LoraPlan(plain, job, job.train.seed, owns_base=False, quantize=quantize)
+    check_quantize(quantize, scheme, "model.quantize")
     if isinstance(plain, Pretrained):
-        return LoraPlan(plain, job, absolute(plain.name), owns_base=False)
-    return LoraPlan(plain, job, str(run_dir.resolve() / OWN_BASE), owns_base=True)
+        return LoraPlan(plain, job, absolute(plain.name), owns_base=False, quantize=quantize)
+    return LoraPlan(plain, job, str(run_dir.resolve() / OWN_BASE), owns_base=True, quantize=quantize)
+
+
+def experts_format(job: Config, plain: Source) -> str | None:
+    """In which a job's experts will be packed, if they will. Reads no weights."""
+    earlier = {} if plain.checkpoint is None else read_manifest(plain.checkpoint).get("lora", {})
+    base = plain.name if isinstance(plain, Pretrained) else earlier.get("base")
+    scheme = None if base is None else stored_scheme(base)
+    return earlier.get("quantize", job.model.quantize) if scheme is None else scheme.format
 
 
 def base_may_move(manifest: dict[str, Any]) -> bool:
@@ -124,11 +154,16 @@ def base_may_move(manifest: dict[str, Any]) -> bool:
 def _plan_to_go_on(plain: Source, job: Config, manifest: dict[str, Any], resuming: bool) -> LoraPlan:
     checkpoint, earlier, name = plain.checkpoint, manifest["lora"], job.model.name
     assert checkpoint is not None
-    base = recorded_base(checkpoint, manifest)
-    remedy = _MOVED if resuming and base_may_move(manifest) else "Put them back"
+    quantize = earlier.get("quantize")
+    expected = f"{quantize}, as the adapters of {checkpoint} were trained"
+    require(job.model.quantize in (None, quantize), "model.quantize", expected, job.model.quantize)
     if not resuming:
         _require_same_adapters(job.lora, earlier["settings"], checkpoint)
-    elif base_may_move(manifest) and name is not None:
+    if "random_seed" in earlier:
+        return LoraPlan(plain, job, earlier["random_seed"], False, quantize, earlier)
+    base = recorded_base(checkpoint, manifest)
+    remedy = _MOVED if resuming and base_may_move(manifest) else "Put them back"
+    if resuming and base_may_move(manifest) and name is not None:
         renamed = name != manifest["config"]["model"]["name"]
         if renamed or (Path(name, "config.json").expanduser().is_file() and not Path(base).is_dir()):
             base = absolute(name)
@@ -136,7 +171,7 @@ def _plan_to_go_on(plain: Source, job: Config, manifest: dict[str, Any], resumin
         WeightFiles(base, None)
     except ValueError as error:
         raise ValueError(f"{checkpoint} holds adapters without their frozen weights: {error}. {remedy}") from error
-    return LoraPlan(plain, job, base, resuming and not base_may_move(manifest), earlier)
+    return LoraPlan(plain, job, base, resuming and not base_may_move(manifest), quantize, earlier)
 
 
 def _require_same_adapters(lora: LoraConfig, held: dict[str, Any], checkpoint: Path) -> None:

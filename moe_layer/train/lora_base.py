@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_layer.hf.weights.loading import WeightFiles, checked_pieces
+from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.loading import checked_pieces
+from moe_layer.hf.weights.packing import Packing
 from moe_layer.hf.weights.pieces import Box, Piece, distinct_keys
 from moe_layer.hf.weights.skeleton import shares
 from moe_layer.lora.peft_layers import plain_key
@@ -22,6 +24,8 @@ OWN_BASE = "lora-base"  # in the run folder, for weights that are in no transfor
 
 def recorded_base(checkpoint: Path, manifest: dict[str, Any]) -> str:
     """A hub name or an absolute path. The run's own base moves with the run."""
+    if "random_seed" in manifest["lora"]:
+        raise ValueError(f"{checkpoint} adapts random packed experts, which serve to time a job and are in no file")
     return manifest["lora"]["base"] or str(checkpoint.resolve().parent.parent / OWN_BASE)
 
 
@@ -43,31 +47,53 @@ def digest_of_frozen(model: nn.Module) -> str:
 
 
 class StoredBase:
-    """A `Fetch` of fp32 values from a model's safetensors, by the keys of `model`, a skeleton without adapters."""
+    """A `Fetch` of fp32 values from a model's safetensors, by the keys of `model`, a skeleton without adapters.
 
-    def __init__(self, name: str, model: PreTrainedModel) -> None:
+    Packed experts have the values that they compute with, also where `quantize` packed them.
+    """
+
+    def __init__(self, name: str, model: PreTrainedModel, quantize: str | None = None) -> None:
         self.files = WeightFiles(name, None)
         self.parameters = {key: parameter.detach().float() for key, parameter in model.named_parameters()}
         first_key = {key: keys[0] for keys in distinct_keys(model) for key in keys}
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
-        for piece in checked_pieces(model, self.files):
+        pieces = checked_pieces(model, self.files)
+        for piece in pieces:
             self.pieces[first_key[piece.key]].append(piece)
+        self.packing = Packing(model, self.files, pieces, quantize)
 
     def __call__(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=torch.float32)  # as a selection bias is that the files lack
         for piece in self.pieces[key]:
-            if (part := piece.box & box).volume > 0:
+            if (part := piece.box & box).volume == 0:
+                continue
+            if key in self.packing.matrices:
+                values[part.within(box)] = self.packing.values(piece, part)
+            else:
                 self.files.read(piece, part, into=values[part.within(box)])
         return values
 
     def digest(self) -> str:
         """What `digest_of_frozen` gives for a model that was loaded from these files."""
-        chunks = ((key, chunk) for key, whole in self.parameters.items() for chunk in Box.whole(whole.shape).chunks())
-        return _digest((key, _checksum(self(key, chunk), chunk)) for key, chunk in chunks)
+        return _digest(checksum for key in self.parameters for checksum in self._checksums(key))
+
+    def _checksums(self, key: str) -> Iterator[tuple[str, int]]:
+        packing = self.packing
+        if key not in packing.matrices:
+            yield from ((key, _checksum(self(key, box), box)) for box in Box.whole(self.parameters[key].shape).chunks())
+            return
+        for piece in self.pieces[key]:
+            for rows in packing.rows_of(key, piece.box).chunks():
+                parts = packing.read(piece, rows, torch.device("cpu"))
+                for (name, box), part in zip(packing.boxes(piece, rows).items(), parts, strict=True):
+                    yield name, _checksum(part, box)
 
 
 def _checksum(values: Tensor, box: Box) -> int:
-    """The bits of each value in bf16, times odd numbers for its place. Modulo 2⁶⁴, the parts of a tensor add up."""
+    """The bits of each value in bf16, which holds any byte exactly, times odd numbers for its place.
+
+    Modulo 2⁶⁴, the parts of a tensor add up.
+    """
     total = values.bfloat16().view(torch.int16).long()
     for axis in reversed(box.ranges):
         total = (total * torch.arange(2 * axis.start + 1, 2 * axis.stop, 2, device=total.device)).sum(-1)

@@ -1,28 +1,32 @@
 """`from_pretrained`: published weights straight into a sharded model."""
 
-import contextlib
-import json
 import os
+import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils.logging import tqdm
 
 from moe_layer.core.checks import FLOATS, require_one_of
-from moe_layer.hf.internals import may_go_unused
+from moe_layer.hf.internals import initialise_module, may_go_unused
 from moe_layer.hf.modeling.swapping import swap
+from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.packing import Packing
 from moe_layer.hf.weights.pieces import Box, Piece, distinct_keys, locate
-from moe_layer.hf.weights.skeleton import allocate, shares, skeleton, split_options
+from moe_layer.hf.weights.skeleton import Share, allocate, shares, skeleton, split_options
 from moe_layer.lora import add_lora
 from moe_layer.lora.peft_layers import plain_key
-from moe_layer.parallel.ranks import failing_together
+from moe_layer.nn.packed import refuse_training_everything
+from moe_layer.parallel.ranks import failing_together, from_every_rank, rank
+
+_QUIET_SECONDS = 2.0  # a load that is over by then shows no progress
+_SECONDS_BETWEEN_LINES = 10.0  # of progress, in a log
 
 
 def from_pretrained(
@@ -35,9 +39,13 @@ def from_pretrained(
     model_class: type | None = None,
     attn_implementation: str | None = None,
     lora: Mapping[str, Any] | None = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Loads an MoE from safetensors, swapped and in evaluation mode. Each rank reads only what it will hold.
+
+    A quantised checkpoint's experts stay packed and frozen, and its other weights are widened. A head for another task
+    than the checkpoint's starts at random, from rank 0's last `torch.manual_seed`, and trains beside any adapters.
 
     Args:
         ep_size: shards the model with `parallelize`; then call it on every rank. None: whole, on the CPU.
@@ -45,92 +53,86 @@ def from_pretrained(
         config: by default the checkpoint's.
         model_class: such as `AutoModelForCausalLM`; by default the class that the config names.
         lora: keywords of `add_lora`, which then runs before the model is sharded.
+        quantize: "nf4" packs the experts of a checkpoint with plain weights as they are read.
         options: `MoEConfig` fields, as for `swap`, and keywords of `parallelize`.
     """
     require_one_of("dtype", dtype, (None, *FLOATS))
     overrides, sharding = split_options(options, ep_size)
+    seed = torch.initial_seed() if ep_size is None else from_every_rank(torch.initial_seed())[0]
     with failing_together(ep_size is not None):
         if config is None:
             config = AutoConfig.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
-        if getattr(config, "quantization_config", None) is not None:
-            raise ValueError(
-                f"{name_or_folder} is quantised, and our layer trains plain floating-point weights. Load it "
-                "with transformers (dequantize=True in its quantization_config), and save that or call hf.swap on it"
-            )
         files = WeightFiles(name_or_folder, revision)
         model = skeleton(model_class, config, dtype=dtype or config.dtype, attn_implementation=attn_implementation)
         model.name_or_path = model.config.name_or_path = str(name_or_folder)
-        pieces = checked_pieces(swap(model, **overrides), files)
+        heads = _new_heads(swap(model, **overrides), files)
+        pieces = checked_pieces(model, files, heads)
+        packing = Packing(model, files, pieces, quantize)
+        packing.make_room()
+        _initialise_heads(model, heads, seed)
         if model.can_generate() and files.find(GENERATION_CONFIG_NAME):
             model.generation_config = GenerationConfig.from_pretrained(name_or_folder, revision=revision)
         if lora is not None:
             add_lora(model, **lora)
+            for head in heads.values():
+                head.requires_grad_()
+        elif packing.formats:
+            model.register_forward_pre_hook(refuse_training_everything)
 
     allocate(model, ep_size, sharding, torch.device("cpu"))
     with failing_together(ep_size is not None):
-        held = {plain_key(key): share for key, share in shares(model).items()}
-        for piece in pieces:
-            share = held[piece.key]
-            for chunk in (piece.box & share.box).chunks():
-                files.read(piece, chunk, into=share.local[chunk.within(share.box)])
+        _fill({plain_key(key): share for key, share in shares(model).items()}, pieces, files, packing)
     return model.eval()
 
 
-class WeightFiles:
-    """A checkpoint's safetensors. From the hub, a file is fetched when it is first read."""
-
-    def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
-        self.name, self.revision = name, revision
-        self.paths: dict[str, str] = {}
-        # A single file wins over an index, as in transformers.
-        if path := self.find(SAFE_WEIGHTS_NAME):
-            with self._open(path) as file:
-                self.file_of = dict.fromkeys(file.keys(), SAFE_WEIGHTS_NAME)
-        elif path := self.find(SAFE_WEIGHTS_INDEX_NAME):
-            try:
-                self.file_of = dict(json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"])
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"{path} is damaged: {error!r}") from error
+def _fill(held: dict[str, Share], pieces: list[Piece], files: WeightFiles, packing: Packing) -> None:
+    chunks = [(piece, chunk) for piece in pieces for chunk in _own_chunks(piece, held[piece.key].box, packing)]
+    for piece in dict.fromkeys(piece for piece, _ in chunks):
+        files.check(piece)
+    interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
+    shown = tqdm(chunks, desc="Loading weights", delay=_QUIET_SECONDS, mininterval=interval, disable=rank() != 0)
+    for piece, chunk in shown:
+        share = held[piece.key]
+        if piece.key in packing.matrices:
+            parts = packing.read(piece, chunk, share.local.device)
+            for (key, box), part in zip(packing.boxes(piece, chunk).items(), parts, strict=True):
+                held[key].local[box.within(held[key].box)].copy_(part)
         else:
-            raise ValueError(f"found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} at {name}")
-
-    def find(self, file_name: str) -> str | None:
-        try:
-            return cached_file(self.name, file_name, revision=self.revision)
-        except OSError:
-            return None
-
-    def read(self, piece: Piece, box: Box, *, into: Tensor) -> None:
-        """Opens the file afresh, because mapped pages count as the process's memory until it is closed."""
-        file_name = self.file_of[piece.stored_key]
-        if file_name not in self.paths:
-            self.paths[file_name] = cached_file(self.name, file_name, revision=self.revision)
-        with self._open(self.paths[file_name]) as file:
-            stored = file.get_slice(piece.stored_key)
-            if tuple(stored.get_shape()) != piece.stored_shape:
-                raise ValueError(
-                    f"{piece.stored_key} must have shape {list(piece.stored_shape)} by the config, and has "
-                    f"{stored.get_shape()} in {file_name}"
-                )
-            values = stored[box.within(piece.box)[piece.one_expert :] or ...]
-            if into.is_floating_point() and values.dtype not in FLOATS:
-                raise ValueError(
-                    f"{piece.stored_key} is quantised ({values.dtype}) in {file_name}: dequantise it first"
-                )
-            into.copy_(values)
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _open(path: str) -> Iterator[Any]:
-        try:
-            with safe_open(path, "pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+            files.read(piece, chunk, into=share.local[chunk.within(share.box)])
 
 
-def checked_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
-    """Pieces that fill every tensor exactly once. Nothing is left at random."""
+def _own_chunks(piece: Piece, own: Box, packing: Packing) -> list[Box]:
+    if piece.key in packing.matrices:  # which are split by expert alone
+        rows = packing.rows_of(piece.key, piece.box)
+        return list((rows & Box((own.ranges[0], *rows.ranges[1:]))).chunks())
+    return list((piece.box & own).chunks())
+
+
+def _new_heads(model: PreTrainedModel, files: WeightFiles) -> dict[str, nn.Module]:
+    """What a class for another task puts on the base model. A language model's head is never made up."""
+    if type(model).__name__ in (model.config.architectures or [type(model).__name__]) or model.base_model is model:
+        return {}
+    return {
+        name: child
+        for name, child in model.named_children()
+        if child not in (model.base_model, model.get_output_embeddings())
+        and all(isinstance(module, nn.Linear) for module in child.modules() if list(module.parameters(recurse=False)))
+        and list(child.parameters())
+        and not any(f".{name}." in f".{key}" for key in files.file_of)
+    }
+
+
+def _initialise_heads(model: PreTrainedModel, heads: dict[str, nn.Module], seed: int) -> None:
+    for name, head in heads.items():
+        warnings.warn(f"{model.name_or_path} has no weights for {name}, which starts at random", stacklevel=3)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            for module in head.to_empty(device="cpu").modules():
+                initialise_module(model, module)
+
+
+def checked_pieces(model: PreTrainedModel, files: WeightFiles, heads: Collection[str] = ()) -> list[Piece]:
+    """Pieces that fill every tensor exactly once, but for those of the new `heads`."""
     located = locate(model, files.file_of)
     by_key = defaultdict(list)
     for piece in located:
@@ -140,6 +142,8 @@ def checked_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
         found = next((by_key[key] for key in keys if key in by_key), [])
         if not found and keys[0].endswith((".selection_bias", ".global_load")):
             continue  # added by an override, and zero unless an earlier run saved it
+        if keys[0].partition(".")[0] in heads:
+            continue
         size = state[keys[0]].numel()
         if (filled := sum(piece.box.volume for piece in found)) != size:
             raise ValueError(f"{files.name} holds {filled} values for {keys[0]}, and {type(model).__name__} has {size}")

@@ -73,6 +73,10 @@ class Piece(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         return self.box.shape[self.one_expert :]
 
+    def index_of(self, box: Box) -> tuple[slice, ...]:
+        """Where a part of this piece lies in the stored tensor."""
+        return box.within(self.box)[self.one_expert :]
+
 
 def locate(model: PreTrainedModel, stored_keys: Iterable[str]) -> list[Piece]:
     """Where each stored tensor lies in `model`, an unsharded one. Those that have no place are left out."""

@@ -42,8 +42,11 @@ def skeleton(model_class: type | None, config: PreTrainedConfig, **options: Any)
     if model_class is None:
         named = getattr(transformers, (config.architectures or ["None"])[0], None)
         model_class = named if getattr(named, "config_class", None) is type(config) else AutoModelForCausalLM
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)  # it describes the files, and nothing that is written from here
     with torch.device("meta"):
-        return build(model_class, copy.deepcopy(config), **{k: v for k, v in options.items() if v is not None})
+        return build(model_class, config, **{k: v for k, v in options.items() if v is not None})
 
 
 def split_options(options: dict[str, Any], ep_size: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,15 +59,22 @@ def split_options(options: dict[str, Any], ep_size: int | None) -> tuple[dict[st
     return layer_options, {name: value for name, value in options.items() if name not in layer_options}
 
 
-def allocate(model: PreTrainedModel, ep_size: int | None, sharding: dict[str, Any], device: torch.device) -> None:
+def allocate(
+    model: PreTrainedModel,
+    ep_size: int | None,
+    sharding: dict[str, Any],
+    device: torch.device,
+    *,
+    init_weights: bool = False,
+) -> None:
     """Shards a swapped skeleton, and gives it memory. `device` is the default for an unsharded one."""
     if ep_size is None:
-        materialize(model, sharding.get("device") or device, init_weights=False)
+        materialize(model, sharding.get("device") or device, init_weights=init_weights)
         return
     # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype in a layer.
     dtype = model.dtype
     factors = set(factor_keys(find_updates(model)))
     for key, parameter in model.named_parameters():
-        if key not in factors:
+        if key not in factors and parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
-    parallelize(model, ep_size=ep_size, init_weights=False, **sharding)
+    parallelize(model, ep_size=ep_size, init_weights=init_weights, **sharding)

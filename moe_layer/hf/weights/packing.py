@@ -1,0 +1,104 @@
+"""From a checkpoint's pieces to the bytes of packed experts: as they are stored, or quantised on the way."""
+
+import warnings
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.core.checks import require
+from moe_layer.core.formats import FORMATS, format_named, variant_name
+from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.pieces import Box, Piece
+from moe_layer.hf.weights.schemes import Scheme
+from moe_layer.hf.weights.tensor_files import FLOAT_NAMES
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.nn.packed import MATRICES, pack_experts
+from moe_layer.ops.packed import dequantise, quantise_nf4
+
+
+def check_quantize(quantize: str | None, scheme: Scheme | None, name: str = "quantize") -> None:
+    if scheme is None or quantize not in FORMATS:
+        require(quantize in (None, "nf4"), name, "'nf4' or None for a checkpoint with plain weights", quantize)
+
+
+class _Matrix(NamedTuple):
+    format: str
+    transposed: bool  # the plain one is [E, in, out]
+
+
+class Packing:
+    """Which of a plain skeleton's experts will be packed, and their bytes. A checkpoint may leave some layers plain."""
+
+    def __init__(self, model: nn.Module, files: WeightFiles, pieces: list[Piece], quantize: str | None) -> None:
+        check_quantize(quantize, files.scheme)
+        if files.scheme is not None and quantize not in (None, files.scheme.format):
+            warnings.warn(f"{files.name} stays in {files.scheme.format}, and is not made {quantize}", stacklevel=3)
+        self.files, self.quantize = files, quantize if files.scheme is None else None
+        self.formats: dict[Experts, str] = {}
+        self.matrices: dict[str, _Matrix] = {}
+        by_key = defaultdict(list)
+        for piece in pieces:
+            by_key[piece.key].append(piece.stored_key)
+        for name, experts in routed_experts(model):
+            keys = [f"{name}.{matrix}" for matrix in MATRICES]
+            if format := self._format_of(experts, [stored for key in keys for stored in by_key[key]]):
+                self.formats[experts] = format
+                self.matrices |= dict.fromkeys(keys, _Matrix(format, experts.config.transposed))
+
+    def make_room(self) -> None:
+        for experts, format in self.formats.items():
+            pack_experts(experts, format)
+
+    def rows_of(self, key: str, box: Box) -> Box:
+        """A box of a plain matrix, by expert, output and input."""
+        experts, first, second = box.ranges
+        return Box((experts, second, first)) if self.matrices[key].transposed else box
+
+    def boxes(self, piece: Piece, rows: Box) -> dict[str, Box]:
+        """Where some of a piece's rows lie in each of the packed tensors."""
+        inputs = self.rows_of(piece.key, piece.box).shape[2]
+        widths = format_named(self.matrices[piece.key].format).row_bytes(inputs)
+        return {piece.key + part: Box((*rows.ranges[:2], range(width))) for part, width in widths.items()}
+
+    def read(self, piece: Piece, rows: Box, device: torch.device) -> list[Tensor]:
+        """The bytes of `boxes`."""
+        format, transposed = self.matrices[piece.key]
+        whole = self.rows_of(piece.key, piece.box)
+        rows = Box((*rows.ranges[:2], whole.ranges[2]))
+        self.files.check(piece)
+        if self.quantize is None:
+            matrix = self.files.quantised[piece.stored_key]
+            require(matrix.format == format, matrix.keys[1], "of the dtype of its layer's other scales", matrix.format)
+            parts = matrix.rows(piece.stored_shape, rows.within(whole)[piece.one_expert : 2])
+        else:
+            values = self.files.tensors.values(piece.stored_key, piece.index_of(self.rows_of(piece.key, rows))).to(
+                device
+            )
+            parts = quantise_nf4(format_named(format), values.mT if transposed else values)
+        return [part.reshape(*rows.shape[:2], -1) for part in parts]
+
+    def values(self, piece: Piece, box: Box) -> Tensor:
+        """What the packed experts compute with, as a box of the plain matrix."""
+        (format, transposed), rows = self.matrices[piece.key], self.rows_of(piece.key, box)
+        values = dequantise(format_named(format), *self.read(piece, rows, torch.device("cpu")))
+        values = values[..., rows.ranges[2].start : rows.ranges[2].stop]
+        return values.mT if transposed else values
+
+    def _format_of(self, experts: Experts, stored_keys: list[str]) -> str | None:
+        files, scheme = self.files, self.files.scheme
+        if self.quantize is not None:
+            dtype = files.tensors.header(stored_keys[0]).dtype
+            scale = FLOAT_NAMES[dtype] if dtype in ("BF16", "F16") else "float32"
+            return variant_name("nf4", FORMATS["nf4"].group, scale)
+        quantised = [key for key in stored_keys if key in files.quantised]
+        if scheme is None or not quantised:
+            return None
+        if plain := [key for key in stored_keys if key not in files.quantised]:
+            raise ValueError(f"{quantised[0]} is quantised in {files.name}, and {plain[0]}{scheme.scales} is missing")
+        if experts.config.transposed != scheme.transposed:
+            raise ValueError(
+                f"{quantised[0]} is quantised in a layout that {type(experts).__name__} cannot hold packed"
+            )
+        return files.quantised[quantised[0]].format
