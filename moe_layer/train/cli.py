@@ -22,8 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             check(config, launch.size)
         from moe_layer.train.job import run  # slow, so not before the settings are known to be right
 
-        timeout = timedelta(seconds=config.parallel.timeout)
-        with explaining_failures(), launch.join(config.train.device, timeout) as world:
+        timeouts = timedelta(seconds=config.parallel.timeout), timedelta(seconds=config.parallel.start_timeout)
+        with explaining_failures(), launch.join(config.train.device, *timeouts) as world:
             run(config, world)
     except JobError as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":

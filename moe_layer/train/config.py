@@ -32,6 +32,9 @@ class ModelConfig:
     upcycle_noise: Annotated[float, NOT_NEGATIVE] = 0.0
     quantize: Annotated[str | None, one_of("nf4")] = None  # packs the frozen experts of a 16-bit model as they load
 
+    def is_trained(self) -> bool:
+        return self.name is not None and self.pretrained
+
 
 @dataclass
 class LoraConfig:

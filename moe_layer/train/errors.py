@@ -1,5 +1,6 @@
 """Failures that the user can act on, and so get one line instead of a traceback."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,10 +13,17 @@ _OUT_OF_MEMORY = (
 # gloo raises plain RuntimeErrors, and so does the CPU allocator.
 _LOST_PEER = ("Timed out waiting", "Connection closed by peer", "Connection reset by peer", "Broken pipe")
 _NO_HOST_MEMORY = "can't allocate memory"
+_NO_DISK_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class JobError(Exception):
     """The message is all that the user needs."""
+
+
+def system_error_behind(error: BaseException | None) -> OSError | None:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error
 
 
 @contextmanager
@@ -31,6 +39,10 @@ def blaming_input() -> Iterator[None]:
 def explaining_failures() -> Iterator[None]:
     try:
         yield
+    except OSError as error:
+        if error.errno not in _NO_DISK_SPACE:
+            raise
+        raise JobError(f"cannot write in run.dir: {error}. Make room, and run the same command to resume") from error
     except (RuntimeError, MemoryError) as error:
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_HOST_MEMORY in text:

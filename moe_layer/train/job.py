@@ -1,46 +1,140 @@
 """Sets a job up, from its settings to its loop. The cheap checks come first."""
 
-from dataclasses import asdict
+import math
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 
-from moe_layer.lora.updates import factor_keys, find_updates
-from moe_layer.nn.layer import moe_layers
-from moe_layer.parallel import global_state_dict
 from moe_layer.train import checkpoints, run_folder
 from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config
 from moe_layer.train.data import Data, load_tokenizer
-from moe_layer.train.engines import DTYPES, build_engine
-from moe_layer.train.errors import blaming_input
+from moe_layer.train.describing import describe
+from moe_layer.train.engines import DTYPES, Engine, build_engine
+from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.loop import Loop
-from moe_layer.train.lora import base_may_move, plan_lora
-from moe_layer.train.model import check_expert_count, files_of, new_model, resumed_model
+from moe_layer.train.lora import LoraPlan, base_may_move, plan_lora
+from moe_layer.train.model import Source, check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
-from moe_layer.train.resume import fixed_settings, newest_checkpoint, require_agreement
+from moe_layer.train.resume import (
+    fixed_settings,
+    newest_checkpoint,
+    of_the_weights,
+    offering_the_one_before,
+    require_agreement,
+    sequences_drawn,
+)
+from moe_layer.train.room import check_room
+from moe_layer.train.run_lock import locked, require_shared
 from moe_layer.train.run_name import folder_of
 from moe_layer.train.speed import choose_speed_settings
-from moe_layer.train.world import World, stop_requests
+from moe_layer.train.stopping import stop_requests
+from moe_layer.train.world import World
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """All that a job knows before it reads a weight."""
+
+    checkpoint: Path | None  # the newest in run.dir
+    saved: dict[str, Any]  # its manifest
+    fixed: dict[str, Any]  # the settings that a later job must share
+    tokenizer: Any
+    source: Source
+    lora: LoraPlan | None
+    data: Data
+    choices: list[str]  # lines about the speed settings
 
 
 def run(config: Config, world: World) -> None:
     if world.rank != 0:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-    folder = folder_of(config)
+    folder = world.ask_first_rank(lambda: folder_of(config))  # before any setting is filled in
     train = config.train
     config.run.dir = str(folder)
     train.precision = train.precision or ("bf16" if world.device.type == "cuda" else "fp32")
     train.recompute = train.asked_recompute()
-    with run_folder.locked(folder, world):
-        _run_in(folder, config, world)
+    if train.steps == 0:
+        _evaluate(folder, config, world)
+        return
+    with locked(folder, world) as warnings:
+        world.ask_first_rank(lambda: run_folder.claim(folder, world))
+        if config.checkpoint.every:
+            require_shared(folder, world)
+        _train(folder, config, world, warnings)
 
 
-def _run_in(folder: Path, config: Config, world: World) -> None:
+def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> None:
     train = config.train
-    assert train.precision is not None
+    inputs = _open_inputs(folder, config, world)
+    checkpoint, data, start_step = inputs.checkpoint, inputs.data, inputs.saved["step"]
+    if checkpoint is not None:
+        data.continue_from(start_step, sequences_drawn(inputs.saved))
+    if train.epochs is not None:
+        train.steps = data.steps_for(train.epochs)
+    if start_step >= train.steps:
+        if world.rank == 0:
+            key = "train.steps" if train.epochs is None else "train.epochs"
+            print(f"{folder} is already at step {start_step}. Go on with that run.dir and more {key}.")
+        return
+
+    engine, manifest = _start_engine(inputs, config, world, optimizer=checkpoint is not None)
+    lines = [*describe(engine.model, config, world), *inputs.choices, f"Data: {data.summary}"]
+    if config.checkpoint.every:
+        lines += check_room(checkpoints.state_of(engine), folder, config, world, start_step)
+    lines += [*warnings, f"Resuming from {checkpoint}" if checkpoint else f"Writing to {folder}"]
+    world.ask_first_rank(lambda: run_folder.record(folder, config, world, resuming=checkpoint is not None))
+
+    saver = checkpoints.Saver(
+        folder,
+        engine,
+        world,
+        keep=config.checkpoint.keep,
+        manifest=lambda step: {"drawn": data.drawn(step), **manifest},
+        tokenizer=inputs.tokenizer,
+    )
+    with stop_requests() as stop_requested, _monitor(folder, engine, config, world, start_step) as monitor:
+        for line in lines:
+            monitor.message(line)
+        loop = Loop(config, folder, world, engine, data, monitor, saver)
+        world.finish_starting()
+        loop.run(start_step + 1, stop_requested)
+
+
+def _evaluate(folder: Path, config: Config, world: World) -> None:
+    """Takes no lock and leaves `folder` as it is, so it may run beside the job that trains there."""
+    inputs = _open_inputs(folder, config, world)
+    with blaming_input():
+        batch = inputs.data.held_out()
+    if batch is None:
+        raise JobError(
+            "train.steps=0 only evaluates, and nothing is held out: set data.eval_path or data.eval_fraction"
+        )
+    if inputs.lora is not None and inputs.lora.owns_base and inputs.lora.earlier is None:
+        raise JobError(
+            "train.steps=0 writes nothing, and new adapters need this model's weights written as their base. Evaluate "
+            "without lora.*, or name what `moe-layer export` makes of the model"
+        )
+    engine, _ = _start_engine(inputs, config, world, optimizer=False)
+    weights = inputs.source.checkpoint or (config.model.name if config.model.is_trained() else "random weights")
+    config.wandb.mode = "off"
+    with TemporaryDirectory() as scratch, _monitor(Path(scratch), engine, config, world, 0) as monitor:
+        for line in (*describe(engine.model, config, world), *inputs.choices, f"Data: {inputs.data.summary}"):
+            monitor.message(line)
+        loop = Loop(config, Path(scratch), world, engine, inputs.data, monitor)
+        world.finish_starting()
+        loss = loop.evaluate(batch)
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        monitor.message(
+            f"Held-out loss {loss:.6f}, perplexity {perplexity:,.2f}, over {batch.targets:,} targets, with {weights}"
+        )
+
+
+def _open_inputs(folder: Path, config: Config, world: World) -> _Inputs:
     checkpoint = world.ask_first_rank(lambda: newest_checkpoint(folder))
     with blaming_input():
         saved: dict[str, Any] = read_manifest(checkpoint) if checkpoint else {"step": 0}
@@ -50,7 +144,8 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         def agreed_settings(data_fingerprint: str | None) -> dict[str, Any]:
             fixed = fixed_settings(config, world.size, data_fingerprint)
             if checkpoint is not None:
-                require_agreement(checkpoint, saved["fixed"], fixed, config.checkpoint.allow_changes)
+                before, now = (each if config.train.steps else of_the_weights(each) for each in (saved["fixed"], fixed))
+                require_agreement(checkpoint, before, now, config.checkpoint.allow_changes)
             return fixed
 
         agreed_settings(None)
@@ -60,43 +155,39 @@ def _run_in(folder: Path, config: Config, world: World) -> None:
         lora = plan_lora(source, config, folder, resuming=checkpoint is not None)
         choices = choose_speed_settings(config, source, world, saved)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
-        if world.any(data.fingerprint != world.ask_first_rank(lambda: data.fingerprint)):
+        if len(set(world.gather(data.fingerprint))) > 1:
             raise ValueError("the ranks read different data: give every node the same files under data.path")
-        fixed = agreed_settings(data.fingerprint)
-        if saved["step"] >= train.steps:
-            if world.rank == 0:
-                print(f"{folder} is already at step {saved['step']}. Go on with that run.dir and more train.steps.")
-            return
+        return _Inputs(checkpoint, saved, agreed_settings(data.fingerprint), tokenizer, source, lora, data, choices)
 
-        manifest = {"engine": config.engine.name, "world_size": world.size, "ep": config.parallel.ep, "fixed": fixed}
-        manifest["config"] = asdict(config) | {"moe": source.moe}
-        if lora is not None:
-            engine, manifest["lora"] = lora.start(world, tokenizer, resuming=checkpoint is not None)
+
+def _start_engine(inputs: _Inputs, config: Config, world: World, *, optimizer: bool) -> tuple[Engine, dict[str, Any]]:
+    """The engine with its weights, and perhaps its optimizer's state, loaded; and what its manifests will hold."""
+    source = inputs.source
+    manifest: dict[str, Any] = {"engine": config.engine.name, "world_size": world.size, "ep": config.parallel.ep}
+    manifest |= {"fixed": inputs.fixed, "config": asdict(config) | {"moe": source.moe}}
+    with blaming_input(), offering_the_one_before(inputs.checkpoint):
+        if inputs.lora is not None:
+            engine, manifest["lora"] = inputs.lora.start(world, inputs.tokenizer, resuming=optimizer)
         else:
             engine = build_engine(source, config, world)
             if source.checkpoint is not None:
-                checkpoints.load(source.checkpoint, engine, world, optimizer=checkpoint is not None)
-    world.ask_first_rank(lambda: run_folder.record(folder, config, world, resuming=checkpoint is not None))
+                checkpoints.load(source.checkpoint, engine, world, optimizer=optimizer)
+    return engine, manifest
 
-    saver = checkpoints.Saver(
-        folder, engine, world, keep=config.checkpoint.keep, manifest=manifest, tokenizer=tokenizer
-    )
-    monitor = Monitor(
+
+def _monitor(folder: Path, engine: Engine, config: Config, world: World, start_step: int) -> Monitor:
+    assert config.train.precision is not None
+    return Monitor(
         folder,
         engine.model,
         device=world.device,
-        steps=train.steps,
-        start_step=saved["step"],
+        steps=config.train.steps,
+        start_step=start_step,
         wandb=config.wandb,
         config=asdict(config),
-        dtype=DTYPES[train.precision],
+        dtype=DTYPES[config.train.precision],
         timeout=world.timeout,
     )
-    with monitor, stop_requests() as stop_requested:
-        for line in (*_describe(engine.model, config, world), *choices, f"Data: {data.summary}"):
-            monitor.message(line)
-        monitor.message(f"Resuming from {checkpoint}" if checkpoint else f"Writing to {folder}")
-        Loop(config, folder, world, engine, data, monitor, saver).run(saved["step"] + 1, stop_requested)
 
 
 def _load_data(config: Config, tokenizer: Any, vocab_size: int, world: World) -> Data:
@@ -113,30 +204,3 @@ def _load_data(config: Config, tokenizer: Any, vocab_size: int, world: World) ->
         world_size=world.size,
         vocab_size=vocab_size,
     )
-
-
-def _describe(model: Any, config: Config, world: World) -> list[str]:
-    shapes = global_state_dict(model)
-    size = sum(shapes[name].numel() for name, _ in model.named_parameters())
-    layers = [layer.config for _, layer in moe_layers(model)]
-    moe = layers[0]
-    ways = {"a load loss": moe.aux_loss_weight, "a selection bias": moe.bias_update_rate}
-    balancing = " and ".join(way for way, on in ways.items() if on) or "nothing (see moe=load_loss, moe=loss_free)"
-    lines = [
-        f"Model: {model.config.architectures[0]}, {size:,} parameters, {len(layers)} MoE layers that choose "
-        f"{moe.top_k} of {moe.num_experts} experts, balanced by {balancing}",
-        f"Engine: {config.engine.name} on {world.size} × {world.device.type}, EP {config.parallel.ep}, "
-        f"{config.train.precision}",
-    ]
-    if updates := find_updates(model):
-        trained = sum(shapes[key].numel() for key in factor_keys(updates))
-        rank, linears = next(iter(updates.values())).rank, len(updates) - 2 * len(layers)
-        lines.append(
-            f"LoRA: {trained:,} parameters train, at rank {rank} on the experts and on {linears} linear layers. "
-            f"The frozen weights are {model.name_or_path}"
-        )
-        if config.model.name is None or not config.model.pretrained:
-            lines.append("Warning: the frozen weights are random. To adapt a trained model, set model=OWNER/NAME")
-    if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
-        lines.append("Warning: this model's linear-attention layers carry their state across the borders of documents")
-    return lines

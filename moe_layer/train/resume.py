@@ -1,18 +1,30 @@
 """What a job must have in common with the checkpoint that it resumes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from moe_layer.train.checkpoint_files import CheckpointReader, list_checkpoints
-from moe_layer.train.config import Config, flatten
+from moe_layer.train.checkpoint_files import MANIFEST, CheckpointReader, DamagedCheckpointError, list_checkpoints
+from moe_layer.train.config import DEFAULTS, Config, flatten
 
 _FIXED: tuple[str, ...] = ("model.", "moe.", "lora.", "optimizer.")
 _FIXED += ("engine.name", "train.seq_len", "train.global_batch_size", "train.seed")
 _FREE = ("moe.backend",)
 _DATA = "data"  # a digest of the tokens, so that files may move but not change
 # No checkpoint survives a change of these: they describe the tensors that it holds.
-_STRUCTURE = ("model.", "engine.", "layout.", "lora.rank", "lora.alpha", "lora.modules", "lora.adapter")
+_STRUCTURE: tuple[str, ...] = (
+    "model.",
+    "engine.",
+    "layout.",
+    "lora.rank",
+    "lora.alpha",
+    "lora.modules",
+    "lora.adapter",
+)
+_STRUCTURE += ("optimizer.precision",)
+_OF_THE_WEIGHTS = ("model.", "moe.", "lora.")
 
 
 def fixed_settings(config: Config, world_size: int, data_fingerprint: str | None) -> dict[str, Any]:
@@ -24,24 +36,47 @@ def fixed_settings(config: Config, world_size: int, data_fingerprint: str | None
     return {key: value for key, value in (fixed | {_DATA: data_fingerprint}).items() if value is not None}
 
 
+def of_the_weights(fixed: dict[str, Any]) -> dict[str, Any]:
+    """Those that matter to a job that only evaluates."""
+    return {key: value for key, value in fixed.items() if key.startswith(_OF_THE_WEIGHTS)}
+
+
 def newest_checkpoint(run_dir: Path) -> Path | None:
-    """Checks that it is whole. Going back to an older one loses work, so that is left to the user."""
+    """Checks that it is whole."""
     if not (checkpoints := list_checkpoints(run_dir)):
         return None
+    newest = checkpoints[-1]
+    with offering_the_one_before(newest):
+        manifest = CheckpointReader(newest).manifest
+        # All that can be said of a manifest of format 1, which has no checksum.
+        if manifest.get("step") != int(newest.name.removeprefix("step-")) or not {"fixed", "config"} <= set(manifest):
+            raise DamagedCheckpointError(f"the checkpoint {newest} is damaged: its {MANIFEST} is not this step's")
+    return newest
+
+
+@contextmanager
+def offering_the_one_before(newest: Path | None) -> Iterator[None]:
+    """Going back to an older checkpoint loses work, so that is left to the user."""
     try:
-        CheckpointReader(checkpoints[-1])
-    except ValueError as error:
-        fallback = f"resume from {checkpoints[-2].name}" if len(checkpoints) > 1 else "start again"
+        yield
+    except DamagedCheckpointError as error:
+        if newest is None:
+            raise
+        older = list_checkpoints(newest.parents[1])[:-1]
+        fallback = f"resume from {older[-1].name}" if older else "start again"
         raise ValueError(f"{error}. Restore it, or move it away to {fallback}") from error
-    return checkpoints[-1]
+
+
+def sequences_drawn(manifest: dict[str, Any]) -> int:
+    """The place in the data. A run of format 1 was where its step and its last batch size put it."""
+    return manifest.get("drawn", manifest["step"] * manifest["fixed"]["train.global_batch_size"])
 
 
 def require_agreement(checkpoint: Path, saved: dict[str, Any], given: dict[str, Any], allowed: list[str]) -> None:
     """Until the data is tokenised `given` has no digest, and the rest is compared without it."""
-    defaults = flatten(asdict(Config()))
     keys = [key for key in sorted(saved.keys() | given.keys()) if key != _DATA or _DATA in given]
     # A setting that is newer than the checkpoint was at its default.
-    before = {key: saved.get(key, defaults.get(key) if key in given else None) for key in keys}
+    before = {key: saved.get(key, DEFAULTS.get(key) if key in given else None) for key in keys}
     differing = [key for key in keys if before[key] != given.get(key)]
     if "engine.name" in differing:
         differing = [key for key in differing if not key.startswith("layout.")]

@@ -1,65 +1,74 @@
-"""`run.dir`: its name, its lock, and the record of what ran in it."""
+"""The record in `run.dir` of what ran there, which is written over nobody's files."""
 
 import json
 import platform
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 import moe_layer
+from moe_layer.core.files import written_atomically
+from moe_layer.train.checkpoint_files import MANIFEST, list_checkpoints
 from moe_layer.train.config import Config
+from moe_layer.train.lora_base import OWN_BASE
 from moe_layer.train.world import World
 
 _PACKAGES = "torch triton transformers tokenizers peft hydra-core deepspeed wandb datasets numpy"
-_LOCK_WAIT_SECONDS = 1  # for a job that is on its way out
+_CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
+_VERSIONS = "versions.json"  # which also marks the folder as a run's
+_OTHER_OUTPUTS = (_CONFIG, _METRICS, "metrics.superseded.jsonl", "trace-step-*.json", "wandb-id.txt", OWN_BASE)
 
 
-@contextmanager
-def locked(folder: Path, world: World) -> Iterator[None]:
-    """Rank 0 holds the lock. The system releases it however the process ends, so none is ever stale."""
-    lock = FileLock(folder / ".lock")
-
-    def acquire() -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=_LOCK_WAIT_SECONDS)
-        except Timeout:
-            raise ValueError(f"run.dir {folder} is in use by another job: stop it, or choose another") from None
-        except OSError as error:
-            raise ValueError(f"cannot write into run.dir {folder}: {error}") from error
-
-    world.ask_first_rank(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
+def claim(folder: Path, world: World) -> None:
+    """Marks the folder as a run's, unless the names that a job writes to are someone else's files."""
+    if _is_marked(folder):
+        return
+    resumable = any((checkpoint / MANIFEST).exists() for checkpoint in list_checkpoints(folder))
+    for pattern in (_VERSIONS,) if resumable else (_VERSIONS, *_OTHER_OUTPUTS):
+        if theirs := next((path for path in folder.glob(pattern) if path.is_dir() or path.stat().st_size), None):
+            raise ValueError(
+                f"the job would write over {theirs}, which no job of moe_layer wrote: move it, or choose another "
+                "run.dir"
+            )
+    _write_versions(folder, world)
 
 
 def record(folder: Path, config: Config, world: World, *, resuming: bool) -> None:
-    """Writes config.yaml and versions.json."""
-    settings = OmegaConf.to_yaml(_escaped(asdict(config)))
-    config_file, metrics = folder / "config.yaml", folder / "metrics.jsonl"
-    # With no checkpoint to contradict, other settings start again. What the earlier job measured stays.
-    if not resuming and metrics.exists() and config_file.exists() and config_file.read_text("utf-8") != settings:
-        for file in (metrics, config_file):
-            file.rename(file.with_stem(f"{file.stem}.before-{time.time_ns()}"))
-    config_file.write_text(settings, encoding="utf-8")
+    """Writes config.yaml and versions.json. An earlier config that differs, as one that was edited does, stays."""
+    settings = OmegaConf.to_yaml(_escaped(asdict(config))).encode()
+    if (folder / _CONFIG).exists() and (folder / _CONFIG).read_bytes() != settings:
+        now = time.time_ns()
+        # With no checkpoint to contradict, other settings start again. What the earlier job measured stays too.
+        for file in [folder / _CONFIG] if resuming else [folder / _CONFIG, folder / _METRICS]:
+            with suppress(FileNotFoundError):
+                file.rename(file.with_stem(f"{file.stem}.before-{now}"))
+    with written_atomically(folder / _CONFIG) as draft:
+        draft.write_bytes(settings)
+    _write_versions(folder, world)
 
+
+def _is_marked(folder: Path) -> bool:
+    try:
+        return "moe_layer" in json.loads((folder / _VERSIONS).read_bytes()).keys()  # noqa: SIM118
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _write_versions(folder: Path, world: World) -> None:
     versions: dict[str, Any] = {"moe_layer": moe_layer.__version__, "python": platform.python_version()}
     for package in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu"
     versions |= {"cuda": torch.version.cuda, "device": device, "ranks": world.size}
-    (folder / "versions.json").write_text(json.dumps(versions, indent=2) + "\n", encoding="utf-8")
+    with written_atomically(folder / _VERSIONS) as draft:
+        draft.write_text(json.dumps(versions, indent=2) + "\n", encoding="utf-8")
 
 
 def _escaped(value: Any) -> Any:

@@ -2,20 +2,20 @@
 
 import hashlib
 import os
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world  # torch has no public list of the groups
 
 from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.rendezvous import fresh_store
 
 Result = TypeVar("Result")
 _GRACE_SECONDS = 2  # how long a failing rank waits for the others to fail alike
@@ -28,12 +28,18 @@ class World:
     device: torch.device
     timeout: timedelta
     control: dist.ProcessGroup  # on the CPU, so that agreeing never waits for the device
+    callers_groups: tuple[dist.ProcessGroup, ...] = ()  # which were there before the job
 
     def any(self, flag: bool) -> bool:
         votes = torch.tensor(int(flag))
         if self.size > 1:
             dist.all_reduce(votes, group=self.control)
         return bool(votes)
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
 
     def ask_first_rank(self, question: Callable[[], Result]) -> Result:
         """Runs `question` on rank 0. Every rank gets its answer, or its JobError."""
@@ -52,6 +58,13 @@ class World:
     def new_cpu_group(self) -> dist.ProcessGroup:
         return dist.new_group(backend="gloo", timeout=self.timeout)
 
+    def finish_starting(self) -> None:
+        """Waits for the slowest rank. From then on, no collective of the job may take longer than `timeout`."""
+        dist.barrier(self.control)
+        for group in _world.pg_map:
+            if group not in self.callers_groups:
+                group.set_timeout(self.timeout)
+
 
 class Launch:
     """What torchrun or DeepSpeed's launcher put in the environment. With neither, the job is one rank."""
@@ -63,10 +76,14 @@ class Launch:
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or self.local_rank + 1)
         self._store: dist.Store | None = None
+        self._has_tried = False
 
     @contextmanager
-    def join(self, device_type: str | None, timeout: timedelta) -> Iterator[World]:
-        """Starts the process group, unless the caller has one already."""
+    def join(
+        self, device_type: str | None, timeout: timedelta, start_timeout: timedelta = timedelta()
+    ) -> Iterator[World]:
+        """Starts the process group, unless the caller has one. `start_timeout` holds until `finish_starting`."""
+        patience, callers_groups = max(timeout, start_timeout), tuple(_world.pg_map)
         device = self._device(device_type)
         ours = not dist.is_initialized()
         if ours:
@@ -74,12 +91,12 @@ class Launch:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node need not listen to the network
             # NCCL refuses two ranks on one GPU.
             nccl = device.type == "cuda" and self.local_size <= torch.cuda.device_count()
-            store = self._connect(timeout)
+            store = self._connect(patience)
             dist.init_process_group(
-                "nccl" if nccl else "gloo", store=store, rank=self.rank, world_size=self.size, timeout=timeout
+                "nccl" if nccl else "gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience
             )
-        control = dist.new_group(backend="gloo", timeout=timeout)
-        yield World(dist.get_rank(), dist.get_world_size(), device, timeout, control)
+        control = dist.new_group(backend="gloo", timeout=patience)
+        yield World(dist.get_rank(), dist.get_world_size(), device, timeout, control, callers_groups)
         if ours:  # not after a failure: destroying a group waits for its collectives
             dist.barrier(control)
             dist.destroy_process_group()
@@ -89,9 +106,9 @@ class Launch:
         key = "failure/" + hashlib.sha256(message.encode(errors="replace")).hexdigest()
         store, first = None, True
         if self.size > 1:
-            with suppress(RuntimeError, ValueError):  # the rank that held the store may be gone
-                store = self._connect(timedelta(seconds=60))
-                first = store.add(key, 1) == 1
+            with suppress(RuntimeError, ValueError, JobError):  # the rank that held the store may be gone
+                store = self._store if self._has_tried else self._connect(timedelta(seconds=60))
+                first = store is None or store.add(key, 1) == 1
         if first:
             print(message, file=sys.stderr, flush=True)
         deadline = time.monotonic() + _GRACE_SECONDS
@@ -102,10 +119,8 @@ class Launch:
                 time.sleep(0.2)  # so that the others see the full count before the store goes
 
     def _connect(self, timeout: timedelta) -> dist.Store:
-        if self._store is None:
-            store = next(dist.rendezvous("env://", timeout=timeout))[0] if self.launched else dist.HashStore()
-            # torchrun keeps its store across restarts, with the dead ranks' addresses in it.
-            self._store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._has_tried = True
+        self._store = fresh_store(self.rank, self.size, timeout) if self.launched else dist.HashStore()
         return self._store
 
     def _device(self, device_type: str | None) -> torch.device:
@@ -116,16 +131,3 @@ class Launch:
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
-
-
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """An event that SIGTERM or Ctrl-C sets, instead of ending the process."""
-    requested = threading.Event()
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

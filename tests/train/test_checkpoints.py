@@ -59,7 +59,7 @@ def expert_tensors(engine):
 
 
 def fill_expert_i_with_i(found):
-    def fill(saver, step):
+    def fill(saver, step, **_):
         for local, region in expert_tensors(saver._engine).values():
             local.copy_(torch.arange(4)[region[0], None, None])
 
