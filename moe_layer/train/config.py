@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Annotated, Any
 
 from moe_layer.core.checks import require, require_int
+from moe_layer.core.moments import LARGEST_BETAS
 from moe_layer.lora.adding import check_settings
 from moe_layer.nn.config import MoEConfig
 from moe_layer.train.data.config import DataConfig
@@ -107,7 +108,14 @@ class OptimizerConfig:
     schedule_steps: Annotated[int | None, at_least(1)] = None  # where the decay ends; None: train.steps
     decay_fraction: Annotated[float, FRACTION] = 0.2  # the share of the schedule over which WSD decays
     final_lr_fraction: Annotated[float, FRACTION] = 0.1
-    precision: Annotated[str, one_of("fp32", "lean")] = "fp32"  # "lean": AdamW in fewer bytes a parameter
+    precision: Annotated[str, one_of("fp32", "lean")] = "fp32"  # "lean": both moments in 2 bytes, not 8
+
+    def check(self, engine: str) -> None:
+        if self.precision != "lean":
+            return
+        require(engine == "fsdp", "engine", "fsdp for optimizer.precision=lean", engine)
+        within = all(beta <= largest for beta, largest in zip(self.betas, LARGEST_BETAS, strict=True))
+        require(within, "optimizer.betas", f"at most {list(LARGEST_BETAS)} for optimizer.precision=lean", self.betas)
 
 
 @dataclass
@@ -196,5 +204,6 @@ def check(config: Config, world_size: int) -> None:
         require_int("engine.zero_stage", config.engine.zero_stage, 0)
     lora = config.lora
     check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")
+    config.optimizer.check(config.engine.name)
     config.data.check()
     config.wandb.check()

@@ -12,8 +12,9 @@ from moe_layer.train.data.batch import MicroBatch
 from moe_layer.train.deepspeed_engine import DeepSpeedEngine
 from moe_layer.train.forward import attach_loss, compile_dense_parts
 from moe_layer.train.model import Source
-from moe_layer.train.optimizer import adamw, parameter_groups
-from moe_layer.train.optimizer_state import adam_state, set_lr
+from moe_layer.train.optimizer import parameter_groups
+from moe_layer.train.optimizer_state import set_lr
+from moe_layer.train.optimizer_step import ClippingAdamW
 from moe_layer.train.world import World
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -61,8 +62,7 @@ class FSDPEngine:
         compute_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
         self.model = source.build(compute_dtype=compute_dtype, device=world.device, **_layout(config))
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
-        self._optimizer = adamw(parameter_groups(self.model, config.optimizer.weight_decay), config.optimizer)
-        self._max_norm = config.optimizer.max_grad_norm or math.inf
+        self._optimizer = ClippingAdamW(parameter_groups(self.model, config.optimizer.weight_decay), config.optimizer)
 
     def forward(self, batch: MicroBatch) -> Tensor:
         return self.model(batch)
@@ -71,12 +71,11 @@ class FSDPEngine:
         loss.backward()
 
     def step(self, lr: float) -> float:
-        norm = float(clip_grad_norm_(self._names, self._max_norm))  # the step's one wait for the device
-        if math.isfinite(norm):
-            set_lr(self._optimizer, lr)
-            self._optimizer.step()
+        norm = clip_grad_norm_(self._names, math.inf)  # only measures
+        set_lr(self._optimizer, lr)
+        self._optimizer.step(norm)
         self._optimizer.zero_grad()
-        return norm
+        return float(norm)  # the step's one wait for the device
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self._optimizer]
@@ -84,7 +83,7 @@ class FSDPEngine:
     def optimizer_state(self) -> dict[str, Tensor]:
         return {
             f"{self._names[parameter]}.{key}": tensor
-            for parameter, state in adam_state(self._optimizer).items()
+            for parameter, state in self._optimizer.state.items()
             for key, tensor in state.items()
         }
 

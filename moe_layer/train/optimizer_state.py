@@ -10,7 +10,7 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
 
 
 def adam_state(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, dict[str, Tensor]]:
-    """Makes what AdamW would make at its first step, so that there is always something to load into."""
+    """Makes what torch's AdamW would make at its first step, so that there is something to load into."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         if not optimizer.state[parameter]:

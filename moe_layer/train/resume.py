@@ -14,16 +14,8 @@ _FIXED += ("engine.name", "train.seq_len", "train.global_batch_size", "train.see
 _FREE = ("moe.backend",)
 _DATA = "data"  # a digest of the tokens, so that files may move but not change
 # No checkpoint survives a change of these: they describe the tensors that it holds.
-_STRUCTURE: tuple[str, ...] = (
-    "model.",
-    "engine.",
-    "layout.",
-    "lora.rank",
-    "lora.alpha",
-    "lora.modules",
-    "lora.adapter",
-)
-_STRUCTURE += ("optimizer.precision",)
+_STRUCTURE: tuple[str, ...] = ("model.", "engine.", "layout.", "optimizer.precision")
+_STRUCTURE += ("lora.rank", "lora.alpha", "lora.modules", "lora.adapter")
 _OF_THE_WEIGHTS = ("model.", "moe.", "lora.")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from moe_layer.bench.tile_search import Problem, gemms_of
 from moe_layer.core.types import Activation, ChoiceRule
-from moe_layer.kernels import router, rows
+from moe_layer.kernels import adamw, router, rows
 from moe_layer.kernels.gemm import runner
 from moe_layer.kernels.gemm.tiles import default_tile
 from moe_layer.kernels.gemm.tuning_space import is_legal
@@ -61,6 +61,8 @@ def other_launches(gpu):
         rule = ChoiceRule(2, True, True, True, 2.5, 2, 1, True)
         ids, chosen, _, sums = router.route(logits, logits[0], x[:, 0].bool(), 1, rule)
         router.route_backward(logits, None, ids, chosen, chosen, sums, False, True, 1.0)
+        for moments in ((weights, weights), (weights.short(),)):
+            adamw.update_(weights, weights, moments, weights, weights, 0, (0.9, 0.95), 1e-8)
     return launches
 
 

@@ -1,0 +1,135 @@
+"""The quickest choice that fits, and the changes that would make room where none does."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from moe_layer.train.planning.cost import step_seconds
+from moe_layer.train.planning.memory import memory_parts, usable_bytes
+from moe_layer.train.planning.setup import RECOMPUTE, Choice, Setup
+
+_MOST_RANKS = 4096  # that a remedy names
+_SHORTEST_ROW = 512
+
+
+def choose(setup: Setup, gpu_bytes: int) -> Choice:
+    """If nothing fits, the smallest."""
+    if fitting := _fitting(setup, gpu_bytes):
+        return min(fitting, key=lambda choice: step_seconds(setup, choice))
+    return min(_choices(setup), key=lambda choice: _peak(setup, choice))
+
+
+def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
+    """Changes of which each is enough. If there is none, the shortest run of them that is enough together."""
+    alone = (next((text for text, new in kind(setup) if _fitting(new, gpu_bytes)), None) for kind in _KINDS)
+    if found := [text for text in alone if text is not None]:
+        return found
+    taken: list[str] = []
+    for kind in _KINDS:
+        changes = list(kind(setup))
+        if enough := next((text for text, new in changes if _fitting(new, gpu_bytes)), None):
+            return [" and ".join([*taken, enough])]
+        if changes:
+            text, setup = changes[-1]
+            taken.append(text)
+    return []
+
+
+def _choices(setup: Setup) -> Iterator[Choice]:
+    for size in [setup.micro_batch_size] if setup.micro_batch_size else _divisors(setup.rows):
+        for recompute in [setup.recompute] if setup.recompute else RECOMPUTE:
+            yield Choice(size, recompute)
+            if size < setup.rows and setup.zero_stage is None:
+                yield Choice(size, recompute, reduces_once=True)
+
+
+def _fitting(setup: Setup, gpu_bytes: int) -> list[Choice]:
+    return [choice for choice in _choices(setup) if _peak(setup, choice) <= usable_bytes(gpu_bytes, setup.ranks)]
+
+
+def _peak(setup: Setup, choice: Choice) -> int:
+    return sum(memory_parts(setup, choice).values())
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def _halves(number: int, least: int) -> Iterator[int]:
+    while (number := number // 2) >= least:
+        yield number
+
+
+# Each kind of change yields its setting and the setup that results, from the mildest to the strongest.
+Changes = Iterator[tuple[str, Setup]]
+
+
+def _recompute_more(setup: Setup) -> Changes:
+    for level in RECOMPUTE[RECOMPUTE.index(setup.recompute or "all") + 1 :]:
+        yield f"train.recompute={level}", replace(setup, recompute=level)
+
+
+def _smaller_micro_batch(setup: Setup) -> Changes:
+    for size in reversed(_divisors(setup.rows)):
+        if size < (setup.micro_batch_size or 1):
+            yield f"train.micro_batch_size={size}", replace(setup, micro_batch_size=size)
+
+
+def _usual_settings(setup: Setup) -> Changes:
+    unusual = {"train.loss=fused": not setup.fused_loss, "train.precision=bf16": setup.itemsize > 2}
+    if text := " and ".join(setting for setting, differs in unusual.items() if differs):
+        yield text, replace(setup, fused_loss=True, itemsize=2)
+
+
+def _more_expert_parallelism(setup: Setup) -> Changes:
+    for ep in _possible_ep(setup, setup.ranks):
+        if ep > setup.ep:
+            yield f"parallel.ep={ep}", replace(setup, ep=ep)
+
+
+def _leaner_optimizer(setup: Setup) -> Changes:
+    if setup.zero_stage is not None:
+        yield "engine=fsdp", replace(setup, zero_stage=None, offloads=False)
+    elif not setup.lean:
+        yield "optimizer.precision=lean", replace(setup, lean=True)
+
+
+def _smaller_adapters(setup: Setup) -> Changes:
+    if not setup.lora_rank:
+        yield "lora.rank=16", replace(setup, lora_rank=16)
+    for rank in _halves(setup.lora_rank or 16, least=4):
+        yield f"lora.rank={rank}", replace(setup, lora_rank=rank)
+
+
+def _packed_experts(setup: Setup) -> Changes:
+    if setup.lora_rank and setup.packed is None:
+        yield "model.quantize=nf4", replace(setup, packed="nf4")
+
+
+def _shorter_rows(setup: Setup) -> Changes:
+    for seq_len in _halves(setup.seq_len, _SHORTEST_ROW):
+        yield f"train.seq_len={seq_len}", replace(setup, seq_len=seq_len)
+
+
+def _more_gpus(setup: Setup) -> Changes:
+    ranks = 2 * setup.ranks
+    while ranks <= _MOST_RANKS and setup.global_batch_size % (ranks * (setup.micro_batch_size or 1)) == 0:
+        ep = _possible_ep(setup, ranks)[-1]
+        yield f"{ranks} GPUs with parallel.ep={ep}", replace(setup, ranks=ranks, ep=ep)
+        ranks *= 2
+
+
+def _possible_ep(setup: Setup, ranks: int) -> list[int]:
+    return [ep for ep in _divisors(ranks) if all(moe.num_experts % ep == 0 for moe in setup.model.moes)]
+
+
+_KINDS = (
+    _recompute_more,
+    _smaller_micro_batch,
+    _usual_settings,
+    _more_expert_parallelism,
+    _leaner_optimizer,
+    _smaller_adapters,
+    _packed_experts,
+    _shorter_rows,
+    _more_gpus,
+)

@@ -1,0 +1,44 @@
+"""The time of a step, well enough to rank the choices. The rates are an H100's; only their ratios matter."""
+
+from moe_layer.train.planning.memory import frozen_expert_bytes
+from moe_layer.train.planning.setup import Choice, Setup
+
+_FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
+_MEMORY_BYTES = 2.9e12  # a second
+_LINK_BYTES = 315e9
+_EXPOSED = 0.3  # the share of FSDP2's collectives that computation does not hide
+_LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
+_EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
+_RECOMPUTING = {"none": 1.0, "experts": 1.10, "most": 1.16, "all": 1.22}
+
+
+def step_seconds(setup: Setup, choice: Choice) -> float:
+    micro_batches = setup.rows // choice.micro_batch_size
+    gathering = _gathering(setup, setup.model.dense, setup.trained_dense, setup.ranks)
+    total = setup.rows * setup.seq_len * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
+    return total + micro_batches * _micro_batch_seconds(setup) + gathering * (choice.reduces_once or micro_batches)
+
+
+def _token_seconds(setup: Setup) -> float:
+    met = setup.model.head + sum(
+        layer.dense + (0 if layer.moe is None else layer.experts * layer.moe.top_k / layer.moe.num_experts)
+        for layer in setup.model.layers
+    )
+    return (4 if setup.lora_rank else 6) * met / _FLOPS
+
+
+def _micro_batch_seconds(setup: Setup) -> float:
+    """However few its tokens, a micro-batch streams all of the rank's experts."""
+    frozen = 2 * frozen_expert_bytes(setup) if setup.lora_rank else 0
+    unpacked = 4 * setup.itemsize * setup.model.experts if setup.packed else 0
+    streamed = (_EXPERT_BYTES * setup.trained_experts + frozen + unpacked) / setup.ep
+    seconds = streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
+    if setup.dp > 1:
+        seconds += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
+    return seconds
+
+
+def _gathering(setup: Setup, weights: float, trained: float, ranks: int) -> float:
+    """Two all-gathers and a reduce-scatter, with their copies."""
+    moved = 2 * setup.itemsize * weights + 4 * trained
+    return moved * (2 / _MEMORY_BYTES + _EXPOSED * (ranks - 1) / ranks / _LINK_BYTES)

@@ -1,0 +1,101 @@
+"""All that a job's memory and time depend on, as one value that can be varied."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moe_layer.lora.files import stored_settings
+from moe_layer.train.checkpoint_files import read_manifest
+from moe_layer.train.config import Config
+from moe_layer.train.lora import experts_format
+from moe_layer.train.model import Source
+from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
+
+RECOMPUTE = ("none", "experts", "most", "all")
+
+
+class Choice(NamedTuple):
+    """The settings that a plan decides."""
+
+    micro_batch_size: int
+    recompute: str
+    reduces_once: bool = False  # dense weights stay gathered, and their gradients unreduced, through a step
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: ModelSizes
+    ranks: int
+    ep: int
+    seq_len: int
+    global_batch_size: int
+    micro_batch_size: int | None  # None: open
+    recompute: str | None  # None: open
+    itemsize: int  # of the dtype that the model computes in
+    lean: bool
+    lora_rank: int  # 0: all weights train
+    packed: str | None  # the format of frozen experts
+    zero_stage: int | None  # None: FSDP2
+    offloads: bool  # DeepSpeed keeps the optimizer on the host
+    fused_loss: bool
+    fixed_dispatch: bool
+    compiled: bool
+
+    @property
+    def rows(self) -> int:
+        """A rank's sequences in one step."""
+        return self.global_batch_size // self.ranks
+
+    @property
+    def dp(self) -> int:
+        """How many ranks compute with the same experts."""
+        return self.ranks // self.ep
+
+    @property
+    def trained_dense(self) -> int:
+        layers = self.model.layers
+        return self.lora_rank * sum(layer.adapted_width for layer in layers) if self.lora_rank else self.model.dense
+
+    @property
+    def trained_experts(self) -> int:
+        layers = self.model.layers
+        return self.lora_rank * sum(layer.expert_adapters for layer in layers) if self.lora_rank else self.model.experts
+
+    @property
+    def moment_bytes(self) -> int:
+        """AdamW's, for each parameter that trains."""
+        return 2 if self.lean else 8
+
+
+def setup_of(config: Config, source: Source, ranks: int) -> Setup:
+    """What the settings leave open is taken as it is on a GPU."""
+    train, model = config.train, empty_model(source)
+    adapters = _adapters(config, source, model)
+    deepspeed = config.engine.name == "deepspeed"
+    offload = config.engine.config.get("zero_optimization", {}).get("offload_optimizer") or {}
+    return Setup(
+        model=sizes_of(model, adapters["modules"]),
+        ranks=ranks,
+        ep=config.parallel.ep,
+        seq_len=train.seq_len,
+        global_batch_size=train.global_batch_size,
+        micro_batch_size=train.micro_batch_size,
+        recompute=train.asked_recompute(),
+        itemsize=4 if train.precision == "fp32" else 2,
+        lean=config.optimizer.precision == "lean",
+        lora_rank=adapters["rank"],
+        packed=experts_format(config, source) if adapters["rank"] else None,
+        zero_stage=config.engine.zero_stage if deepspeed else None,
+        offloads=offload.get("device", "none") != "none",
+        fused_loss=train.loss == "fused",
+        fixed_dispatch=config.parallel.dispatch != "counted" and config.parallel.max_rows is None,
+        compiled=train.compile is not False,
+    )
+
+
+def _adapters(config: Config, source: Source, model: Any) -> dict[str, Any]:
+    """Their rank and their linear layers: a checkpoint's, or else those of the settings and the starting adapter."""
+    lora = config.lora
+    if source.checkpoint is not None and (earlier := read_manifest(source.checkpoint).get("lora")):
+        return earlier["settings"]
+    stored = {"rank": 0, "modules": []} if lora.adapter is None else stored_settings(model, lora.adapter)
+    return {"rank": lora.rank or stored["rank"], "modules": [*lora.modules, *stored["modules"]]}

@@ -1,0 +1,49 @@
+"""What a job needs beside its GPUs: host memory and disk."""
+
+from typing import NamedTuple
+
+from moe_layer.train.config import Config
+from moe_layer.train.model import Pretrained, Source, Upcycled
+from moe_layer.train.planning.memory import frozen_expert_bytes
+from moe_layer.train.planning.setup import Setup, setup_of
+
+
+class Storage(NamedTuple):
+    """Only what grows with the model. A process needs a few GiB more for Python, torch and the compiler."""
+
+    checkpoint_bytes: int  # one checkpoint, of all ranks
+    disk_bytes: int  # the most that a new run's folder ever holds
+    host_bytes: int  # the most that one rank holds
+
+
+def plan_storage(config: Config, source: Source, ranks: int) -> Storage:
+    setup = setup_of(config, source, ranks)
+    trained = setup.trained_dense + setup.trained_experts
+    # DeepSpeed's checkpoints hold the weights, and their fp32 masters too.
+    checkpoint = trained * (4 + setup.moment_bytes + (setup.itemsize if setup.zero_stage else 0))
+    saves = -(-config.train.steps // config.checkpoint.every) if config.checkpoint.every else 0
+    if config.train.epochs is not None and saves:
+        saves = config.checkpoint.keep + 1  # the steps are not known before the data is
+    disk = checkpoint * min(saves, config.checkpoint.keep + 1)  # the oldest goes when the newest is whole
+    saving = checkpoint / ranks if saves else 0
+    offloaded = 16 * trained / ranks if setup.offloads else 0
+    host = max(saving + offloaded, _loading(setup, source))
+    return Storage(checkpoint, int(disk + _own_base(setup, source)), int(host))
+
+
+def _loading(setup: Setup, source: Source) -> float:
+    """Under FSDP2 a trained MoE goes from its files to the GPUs in small pieces."""
+    model, size = setup.model, setup.itemsize if setup.lora_rank else 4
+    total = 0.0
+    if isinstance(source, Upcycled):
+        total += 4 * (model.dense + model.experts * source.options["slices"] / model.moes[0].num_experts)
+    if setup.zero_stage is not None and (isinstance(source, Pretrained | Upcycled) or setup.lora_rank):
+        total += size * (model.dense + model.experts)
+    return total
+
+
+def _own_base(setup: Setup, source: Source) -> float:
+    """Frozen weights that are in no files yet are written to the run's folder."""
+    if not setup.lora_rank or isinstance(source, Pretrained) or source.checkpoint is not None:
+        return 0
+    return 4 * setup.model.dense + (frozen_expert_bytes(setup) if setup.packed else 4 * setup.model.experts)
