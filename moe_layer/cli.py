@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         module = importlib.import_module(command.module)
         module.add_arguments(parser)
-        status = module.run(parser.parse_args(arguments))
+        status = module.run(parser.parse_intermixed_args(arguments))
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_PACKAGES:
             raise

@@ -1,9 +1,16 @@
-"""The piece of TorchDynamo's private API that a model's forward needs."""
+"""The pieces of TorchDynamo's private API that this package needs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when it cannot compile a function whole. Nothing of the function has run by then."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
+
+    return TorchDynamoException, FailOnRecompileLimitHit
 
 
 def call_with_temporary_assignments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ from moe_layer.ops.fp8_cache import WeightCache
 MAX_PAIRS = 2**30  # row numbers are int32, with room to add a tile to them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Dynamo hashes a callable before it has its fields
 class StoredExperts:
     """Experts that the fused op can run: a function of rows and their routing."""
 

@@ -14,7 +14,7 @@ from moe_layer.ops.api import grouped_gemm, permute, unpermute
 from moe_layer.ops.packed import packed_gemm
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Dynamo hashes a callable before it has its fields
 class UnfusedExperts:
     """A function of rows and their routing, like `StoredExperts`, in which the sorted rows exist as a tensor."""
 

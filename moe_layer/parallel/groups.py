@@ -82,7 +82,8 @@ def nccl_options(sms: int) -> Any:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    return group._get_backend(device).options._timeout  # type: ignore[attr-defined]
+    options = group._get_backend(device).options  # type: ignore[attr-defined]
+    return dist.default_pg_timeout if options is None else options._timeout  # the fake backend has none
 
 
 def share_default_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
@@ -92,6 +93,17 @@ def share_default_timeout(group: dist.ProcessGroup, device: torch.device) -> Non
 
 def fsdp_has_run(model: nn.Module) -> bool:
     return any(m._get_fsdp_state()._is_root is not None for m in model.modules() if isinstance(m, FSDPModule))
+
+
+def gather_with_block(block: nn.Module) -> None:
+    """Moves the hooks of the FSDP2 units inside `block` onto it, so that its own forward compiles whole."""
+    for unit in block.modules():
+        if unit is not block and isinstance(unit, FSDPModule):
+            state = unit._get_fsdp_state()
+            state._pre_forward_hook_handle.remove()
+            state._post_forward_hook_handle.remove()
+            state._pre_forward_hook_handle = block.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
+            state._post_forward_hook_handle = block.register_forward_hook(state._post_forward, prepend=True)
 
 
 def _world() -> dist.ProcessGroup:

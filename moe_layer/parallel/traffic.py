@@ -82,6 +82,11 @@ class TrafficMeter:
         finally:
             (self.stats, self._spans), self._capturing = outside, False
 
+    def forget_graphs(self) -> None:
+        """Counts their replays so far, which the device must have finished."""
+        while self._graphs:
+            self._add_replays(self._graphs.pop())
+
     def collect_finished(self) -> None:
         while self._spans and self._spans[0].end.query():
             self._add(self._spans.popleft())

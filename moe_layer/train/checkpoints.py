@@ -48,9 +48,10 @@ class Saver:
         keep: int,
         manifest: Callable[[int], dict[str, Any]],  # of a step
         tokenizer: Any,
+        more_state: Callable[[], dict[str, Tensor]] = dict,  # which a resumed job can do without
     ) -> None:
         self._run_dir, self._engine, self._keep = run_dir, engine, keep
-        self._manifest, self._tokenizer = manifest, tokenizer
+        self._manifest, self._tokenizer, self._more_state = manifest, tokenizer, more_state
         self._group = world.new_cpu_group()  # its collectives run beside training's
         # Unique to the job, so that a rank left over from a killed one cannot write into our folders.
         self._job = world.ask_first_rank(lambda: uuid.uuid4().hex[:8])
@@ -64,7 +65,8 @@ class Saver:
         """`suspect` weights gave a gradient that was not finite. Their checkpoint pushes no good one out."""
         self.wait()
         # Not dcp.async_save, which copies whole storages and fails on DTensors that are views of ZeRO's flat buffers.
-        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state_of(self._engine).items()}
+        state = self._more_state() | state_of(self._engine)
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in state.items()}
         folder = self._scratch(step_folder(self._run_dir, step))
         manifest = {"format": FORMAT, "step": step, "stamp": f"{self._job}-{step}", **self._manifest(step)}
         writer = _Writer(folder, manifest["stamp"], lambda: self._publish(folder, manifest, suspect))
@@ -156,6 +158,12 @@ def load_buffers(folder: Path, model: nn.Module, world: World) -> None:
     reader = CheckpointReader(folder)
     wanted = reader.tensors.keys() & {WEIGHTS + key for key, _ in model.named_buffers()}
     _read({key: tensor for key, tensor in _weights(model).items() if key in wanted}, reader, world)
+
+
+def load_if_there(folder: Path, state: dict[str, Tensor], world: World) -> None:
+    reader = CheckpointReader(folder)
+    if saved := {key: tensor for key, tensor in state.items() if key in reader.tensors}:
+        _read(saved, reader, world)
 
 
 def _read(state: dict[str, Tensor], reader: CheckpointReader, world: World) -> None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
+from moe_layer.train.allocator import grow_in_place
 from moe_layer.train.arguments import parse
 from moe_layer.train.config import check
 from moe_layer.train.errors import JobError, blaming_input, explaining_failures
@@ -14,6 +15,7 @@ from moe_layer.train.world import Launch
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the job that `arguments` describe, and returns the exit status."""
     launch = Launch()
+    grow_in_place()
     try:
         config = parse(sys.argv[1:] if arguments is None else arguments)
         if config is None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Annotated, Any
 
 from moe_layer.core.checks import require, require_int
+from moe_layer.core.formats import FORMATS
 from moe_layer.core.moments import LARGEST_BETAS
 from moe_layer.lora.adding import check_settings
 from moe_layer.nn.config import MoEConfig
@@ -31,7 +32,7 @@ class ModelConfig:
     pretrained: bool = True  # False: take only the config and the tokenizer from `name`
     upcycle: bool = False  # the model is dense; moe.num_experts and moe.top_k say what it becomes
     upcycle_noise: Annotated[float, NOT_NEGATIVE] = 0.0
-    quantize: Annotated[str | None, one_of("nf4")] = None  # packs the frozen experts of a 16-bit model as they load
+    quantize: Annotated[str | None, one_of(*FORMATS)] = None  # packs frozen experts; trained 16-bit ones only as nf4
 
     def is_trained(self) -> bool:
         return self.name is not None and self.pretrained
@@ -76,6 +77,7 @@ class TrainConfig:
     seed: Annotated[int, at_least(0)] = 0
     recompute: Annotated[str | None, one_of("none", "experts", "most", "all")] = None  # None: as little as fits
     activation_checkpointing: bool | None = None  # True stands for recompute="all", and False for "none"
+    reduce_once: bool | None = None  # FSDP2 gathers and reduces once a step, not a micro-batch; None: if it fits
     compile: bool | None = None  # None: on a GPU
     cuda_graphs: bool | None = None  # None: on a GPU, where the job allows it
     loss: Annotated[str, one_of("fused", "logits")] = "fused"  # "logits": the model's head and torch's cross-entropy
@@ -201,6 +203,7 @@ def check(config: Config, world_size: int) -> None:
     if config.engine.name == "fsdp" and (config.engine.zero_stage is not None or config.engine.config):
         raise ValueError("engine.zero_stage and engine.config need engine=deepspeed")
     if config.engine.name == "deepspeed":
+        require(not train.reduce_once, "engine", "fsdp for train.reduce_once=true", config.engine.name)
         require_int("engine.zero_stage", config.engine.zero_stage, 0)
     lora = config.lora
     check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")

@@ -10,8 +10,9 @@ from moe_layer.parallel import clip_grad_norm_
 from moe_layer.train.config import Config
 from moe_layer.train.data.batch import MicroBatch
 from moe_layer.train.deepspeed_engine import DeepSpeedEngine
-from moe_layer.train.forward import attach_loss, compile_dense_parts
+from moe_layer.train.forward import attach_loss
 from moe_layer.train.model import Source
+from moe_layer.train.monitor.clock import Mark
 from moe_layer.train.optimizer import parameter_groups
 from moe_layer.train.optimizer_state import set_lr
 from moe_layer.train.optimizer_step import ClippingAdamW
@@ -50,8 +51,6 @@ def build_engine(source: Source, config: Config, world: World) -> Engine:
     else:
         engine = FSDPEngine(source, config, world)
     attach_loss(engine.model, fused=config.train.loss == "fused")
-    if config.train.compile:
-        compile_dense_parts(engine.model)
     engine.model.train()
     engine.model.config.architectures = [type(engine.model).__name__.removeprefix("FSDP")]  # for the checkpoints
     return engine
@@ -63,19 +62,27 @@ class FSDPEngine:
         self.model = source.build(compute_dtype=compute_dtype, device=world.device, **_layout(config))
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._optimizer = ClippingAdamW(parameter_groups(self.model, config.optimizer.weight_decay), config.optimizer)
+        self._reduces_once = bool(config.train.reduce_once)
+        if self._reduces_once:
+            self.model.set_reshard_after_forward(False)
 
     def forward(self, batch: MicroBatch) -> Tensor:
         return self.model(batch)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
+        if self._reduces_once:
+            self.model.set_requires_gradient_sync(last)
+            self.model.set_reshard_after_backward(last)
         loss.backward()
 
     def step(self, lr: float) -> float:
         norm = clip_grad_norm_(self._names, math.inf)  # only measures
+        on_host, copied = norm.to("cpu", non_blocking=True), Mark(norm.device)
         set_lr(self._optimizer, lr)
         self._optimizer.step(norm)
         self._optimizer.zero_grad()
-        return float(norm)  # the step's one wait for the device
+        copied.wait()  # the step's one wait for the device, which the update keeps busy while the next step starts
+        return float(on_host)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self._optimizer]
@@ -96,5 +103,4 @@ def _layout(config: Config) -> dict[str, Any]:
         "ep_size": config.parallel.ep,
         "dispatch": config.parallel.dispatch or "counted",
         "max_rows": config.parallel.max_rows,
-        "activation_checkpointing": bool(config.train.activation_checkpointing),
     }

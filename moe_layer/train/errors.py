@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 
 _OUT_OF_MEMORY = (
-    "out of memory. Lower train.micro_batch_size or train.seq_len, set train.activation_checkpointing=true or "
-    "train.precision=bf16, add ranks and raise parallel.ep, or bound skewed routing with parallel.max_rows"
+    "out of memory. Lower train.micro_batch_size or train.seq_len, set train.recompute=all or train.reduce_once=false, "
+    "or add ranks and raise parallel.ep. `moe-layer plan` with the same settings says what takes the memory"
 )
 # gloo raises plain RuntimeErrors, and so does the CPU allocator.
 _LOST_PEER = ("Timed out waiting", "Connection closed by peer", "Connection reset by peer", "Broken pipe")

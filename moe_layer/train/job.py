@@ -19,6 +19,7 @@ from moe_layer.train.loop import Loop
 from moe_layer.train.lora import LoraPlan, base_may_move, plan_lora
 from moe_layer.train.model import Source, check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.monitor import Monitor
+from moe_layer.train.rebalancing import Rebalancer
 from moe_layer.train.resume import (
     fixed_settings,
     newest_checkpoint,
@@ -83,6 +84,10 @@ def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> N
         return
 
     engine, manifest = _start_engine(inputs, config, world, optimizer=checkpoint is not None)
+    with blaming_input():
+        rebalancer = Rebalancer(engine, config.parallel.rebalance_every)
+        if checkpoint is not None and config.parallel.rebalance_every:
+            checkpoints.load_if_there(checkpoint, rebalancer.state(), world)
     lines = [*describe(engine.model, config, world), *inputs.choices, f"Data: {data.summary}"]
     if config.checkpoint.every:
         lines += check_room(checkpoints.state_of(engine), folder, config, world, start_step)
@@ -96,13 +101,15 @@ def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> N
         keep=config.checkpoint.keep,
         manifest=lambda step: {"drawn": data.drawn(step), **manifest},
         tokenizer=inputs.tokenizer,
+        more_state=rebalancer.state,
     )
     with stop_requests() as stop_requested, _monitor(folder, engine, config, world, start_step) as monitor:
         for line in lines:
             monitor.message(line)
-        loop = Loop(config, folder, world, engine, data, monitor, saver)
+        loop = Loop(config, folder, world, engine, data, monitor, saver, rebalancer)
         world.finish_starting()
         loop.run(start_step + 1, stop_requested)
+        loop.release_graphs()
 
 
 def _evaluate(folder: Path, config: Config, world: World) -> None:

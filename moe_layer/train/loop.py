@@ -22,6 +22,7 @@ from moe_layer.train.engines import Engine
 from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.optimizer import learning_rate
+from moe_layer.train.rebalancing import Rebalancer
 from moe_layer.train.step import Passes
 from moe_layer.train.world import World
 
@@ -49,6 +50,7 @@ class Loop:
     data: Batches
     monitor: Monitor
     saver: Saver | None = None  # None: nothing is saved
+    rebalancer: Rebalancer | None = None
 
     def __post_init__(self) -> None:
         self._passes = Passes(self.config, self.world, self.engine, self.monitor)
@@ -93,12 +95,18 @@ class Loop:
         """The mean loss of its targets."""
         return float(self._global_mean(self._passes.evaluate(batch), batch))
 
+    def release_graphs(self) -> None:
+        """NCCL cannot close a communicator that a CUDA graph still uses. A later step captures them again."""
+        self._passes.close()
+
     def _train_step(self, step: int) -> bool:
         """Returns whether the weights were updated."""
         engine, monitor, world = self.engine, self.monitor, self.world
         torch.manual_seed(int(np.random.SeedSequence([self.config.train.seed, step, world.rank]).generate_state(1)[0]))
         with monitor.phase("data"), blaming_input():  # the token cache is checked as it is read
             batch = self.data.batch(step)
+        if self.rebalancer is not None:
+            self.rebalancer.before_step(step, monitor)
         losses = self._passes.accumulate_gradients(batch)
 
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
@@ -107,9 +115,15 @@ class Loop:
             norm = engine.step(lr)
             updated = math.isfinite(norm)
             (update_balance if updated else _discard_loads)(engine.model)
-        epoch = self.data.epochs(step)
         monitor.end_step(
-            step, loss=mean_loss, grad_norm=norm, lr=lr, tokens=batch.tokens, skipped=not updated, epoch=epoch
+            step,
+            loss=mean_loss,
+            grad_norm=norm,
+            lr=lr,
+            tokens=batch.tokens,
+            skipped=not updated,
+            epoch=self.data.epochs(step),
+            micro_batches=batch.micro_batches,
         )
         return updated
 

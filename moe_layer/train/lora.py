@@ -9,8 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
-from moe_layer.core.checks import require, require_one_of
-from moe_layer.core.formats import FORMATS
+from moe_layer.core.checks import require
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.packing import check_quantize
 from moe_layer.hf.weights.schemes import stored_scheme
@@ -130,7 +129,6 @@ def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> L
         expected = "a folder with a PEFT adapter (for the adapters of a run, use model=RUN)"
         require(Path(adapter, "adapter_config.json").expanduser().is_file(), "lora.adapter", expected, adapter)
     if quantize is not None and isinstance(plain, FromConfig) and plain.checkpoint is None:
-        require_one_of("model.quantize", quantize, FORMATS)
         return LoraPlan(plain, job, job.train.seed, owns_base=False, quantize=quantize)
     check_quantize(quantize, scheme, "model.quantize")
     if isinstance(plain, Pretrained):

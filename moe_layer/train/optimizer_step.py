@@ -46,6 +46,14 @@ class ClippingAdamW(torch.optim.Optimizer):
                 )
                 torch.autograd.graph.increment_version(parameters)
 
+    @torch.no_grad()
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        """In place by default, since a CUDA graph adds to the gradients where they were when it was captured."""
+        if set_to_none:
+            return super().zero_grad()
+        if grads := [_local(parameter.grad) for parameter in self._seeds if parameter.grad is not None]:
+            torch._foreach_zero_(grads)
+
     def _slot(self, parameter: Any) -> Slot:
         state = self.state[parameter]
         moments = tuple(_local(state[name]) for name in self._moments)

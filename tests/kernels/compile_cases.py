@@ -28,6 +28,10 @@ PROBLEMS = {
     ),
     "ragged": Problem(70, 328, 200, 4, 2, activation=Activation("relu2"), pre_mul=True, bias=True),
     "adapter": Problem(16384, 2048, 768, 128, 8, rank=16),
+    "accumulating": Problem(4096, 2048, 768, 16, 8, accumulates=True, recomputes=True),
+    "accumulating-gpt-oss": Problem(
+        4096, 2880, 2880, 4, 4, activation=Activation("clamped_swiglu", 7.0, True), transposed=True, accumulates=True
+    ),
     "fp8": Problem(16384, 2048, 768, 128, 8, fp8=True),
     "fp8-llama4": Problem(8192, 5120, 8192, 16, 1, pre_mul=True, transposed=True, fp8=True),
     "float32": Problem(4096, 1024, 512, 8, 2, torch.float32, Activation("geglu")),
@@ -57,6 +61,8 @@ def other_launches(gpu):
     with dry_run(gpu) as launches:
         rows.gather_rows(x, index.flatten(), 2, weights)
         rows.pair_dots(x, x, index)
+        rows.combine_sparse(x, index, weights)
+        rows.sum_slots(x, index[:16], 2, x[:16])
         rows.group_sums(x, index.flatten(), index.flatten(), 2, weights)
         rule = ChoiceRule(2, True, True, True, 2.5, 2, 1, True)
         ids, chosen, _, sums = router.route(logits, logits[0], x[:, 0].bool(), 1, rule)

@@ -21,13 +21,15 @@ EVERY_CASE = [
     *(
         f"{gpu} triton {problem}"
         for gpu in ("sm_80", "sm_86", "sm_90", "gfx942")
-        for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "adapter", "float32")
+        for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "adapter", "float32", "accumulating")
     ),
     *(
         f"sm_90 hopper {problem} {schedule}"
         for problem in ("qwen3", "llama4", "gpt-oss", "ragged", "adapter")
         for schedule in ("cooperative", "pingpong")
     ),
+    "sm_90 hopper accumulating",
+    "sm_90 hopper accumulating-gpt-oss",
     "sm_90 hopper fp8",
     "sm_90 hopper fp8-llama4",
 ]

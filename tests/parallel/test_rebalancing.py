@@ -22,12 +22,14 @@ from tests.ranks import run_ranks
 E = CONFIG.num_experts
 SLOTS = [5, 2, 7, 0, 3, 6, 1, 4]
 
+PLAIN = Case()
+
 
 def adam(parameters):
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
 
 
-def take_step(model, optimizer, step, case=Case()):
+def take_step(model, optimizer, step, case=PLAIN):
     x, target = case.batch(step, 0, dist.get_rank())
     (model(x) - target).square().mean().backward()
     optimizer.step()
@@ -96,7 +98,7 @@ def test_weights_biases_adapters_gradients_and_moments_move_in_place_however_the
     assert run_ranks(numbered_rows_in_each_layout, 4) == [[3 * 8] * 4] * 4
 
 
-def adam_training(engine, moved, *, lora=False, case=Case(), device="cpu"):
+def adam_training(engine, moved, *, lora=False, case=PLAIN, device="cpu"):
     model = as_if_trained(moe_layer.add_lora(case.model(), 4)) if lora else case.model()
     if engine == "fsdp":
         optimizer = adam(moe_layer.parallelize(model, ep_size=2, device=device, **case.options).parameters())

@@ -50,11 +50,13 @@ class Monitor:
         config: dict[str, Any] | None = None,
         dtype: torch.dtype = torch.float32,
         timeout: timedelta | None = None,
+        group: dist.ProcessGroup | None = None,  # of all ranks, for the monitor alone; None: a new one on gloo
     ) -> None:
         wandb = wandb or WandbConfig()
         wandb.check()
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        group = dist.new_group(backend="gloo", timeout=timeout) if world_size > 1 else None
+        if group is None and world_size > 1:
+            group = dist.new_group(backend="gloo", timeout=timeout)
         peak = peak_tflops(torch.cuda.get_device_name(device), dtype) if device.type == "cuda" else None
         self._job = Job(device, rank, world_size, group, RoutingReader(model), flops_per_token(model), peak)
         self._attention, self._steps = AttentionFlops(model), steps

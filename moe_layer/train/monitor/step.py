@@ -73,7 +73,7 @@ class StepInFlight:
         if self._job.world_size > 1:
             sent, is_first = self._by_rank[0], self._job.rank == 0
             if is_first:
-                self._by_rank = list(sent.new_empty(self._job.world_size, len(sent)))
+                self._by_rank = list(sent.repeat(self._job.world_size, 1))
             self._gather = dist.gather(sent, self._by_rank if is_first else None, 0, self._job.group, async_op=True)
         return True
 

@@ -37,9 +37,9 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
 def _choices(setup: Setup) -> Iterator[Choice]:
     for size in [setup.micro_batch_size] if setup.micro_batch_size else _divisors(setup.rows):
         for recompute in [setup.recompute] if setup.recompute else RECOMPUTE:
-            yield Choice(size, recompute)
-            if size < setup.rows and setup.zero_stage is None:
-                yield Choice(size, recompute, reduces_once=True)
+            may_wait = size < setup.rows and setup.zero_stage is None
+            for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
+                yield Choice(size, recompute, once)
 
 
 def _fitting(setup: Setup, gpu_bytes: int) -> list[Choice]:
@@ -75,9 +75,13 @@ def _smaller_micro_batch(setup: Setup) -> Changes:
 
 
 def _usual_settings(setup: Setup) -> Changes:
-    unusual = {"train.loss=fused": not setup.fused_loss, "train.precision=bf16": setup.itemsize > 2}
+    unusual = {
+        "train.loss=fused": not setup.fused_loss,
+        "train.precision=bf16": setup.itemsize > 2,
+        "train.reduce_once=false": setup.reduce_once,
+    }
     if text := " and ".join(setting for setting, differs in unusual.items() if differs):
-        yield text, replace(setup, fused_loss=True, itemsize=2)
+        yield text, replace(setup, fused_loss=True, itemsize=2, reduce_once=False)
 
 
 def _more_expert_parallelism(setup: Setup) -> Changes:

@@ -15,6 +15,8 @@ _RECOMPUTING = {"none": 1.0, "experts": 1.10, "most": 1.16, "all": 1.22}
 def step_seconds(setup: Setup, choice: Choice) -> float:
     micro_batches = setup.rows // choice.micro_batch_size
     gathering = _gathering(setup, setup.model.dense, setup.trained_dense, setup.ranks)
+    if setup.dp > 1:
+        gathering += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
     total = setup.rows * setup.seq_len * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
     return total + micro_batches * _micro_batch_seconds(setup) + gathering * (choice.reduces_once or micro_batches)
 
@@ -32,10 +34,7 @@ def _micro_batch_seconds(setup: Setup) -> float:
     frozen = 2 * frozen_expert_bytes(setup) if setup.lora_rank else 0
     unpacked = 4 * setup.itemsize * setup.model.experts if setup.packed else 0
     streamed = (_EXPERT_BYTES * setup.trained_experts + frozen + unpacked) / setup.ep
-    seconds = streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
-    if setup.dp > 1:
-        seconds += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
-    return seconds
+    return streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
 
 
 def _gathering(setup: Setup, weights: float, trained: float, ranks: int) -> float:

@@ -47,12 +47,16 @@ def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     frozen = (model.dense * size + frozen_expert_bytes(setup)) / setup.ranks if setup.lora_rank else 0
     # The root stays gathered from forward to backward, and so do the layer that runs and the one that is next.
     gathered = model.dense if choice.reduces_once else model.root + 2 * max(layer.dense for layer in model.layers)
+    gathered_bytes, unreduced = size * gathered, setup.trained_dense
+    if choice.reduces_once and setup.dp > 1:
+        gathered_bytes += (frozen_expert_bytes(setup) if setup.lora_rank else size * model.experts) / setup.ep
+        unreduced += setup.trained_experts // setup.ep
     return {
         "weights": frozen + 4 * trained,
         "gradients": 4 * trained,
         "optimizer": setup.moment_bytes * trained,
-        "gathered weights": size * gathered,
-        "unreduced gradients": 4 * setup.trained_dense * choice.reduces_once,
+        "gathered weights": gathered_bytes,
+        "unreduced gradients": 4 * unreduced * choice.reduces_once,
         "FP8 weights": _fp8_copies(setup),
     }
 

@@ -16,6 +16,7 @@ class Plan:
     micro_batch_size: int
     recompute: str
     reduces_once: bool
+    dispatch: str
     micro_batches: int  # of a rank, in a step
     parts: dict[str, int]  # bytes, at the peak
     usable_bytes: int  # the GPU's, less the CUDA context and NCCL's buffers
@@ -68,7 +69,8 @@ def plan_job(config: Config, source: Source, ranks: int, gpu_bytes: int) -> Plan
         setup = replace(setup, micro_batch_size=config.train.fallback_micro_batch_size or setup.rows)
     choice = choose(setup, gpu_bytes)
     micro_batches = setup.rows // choice.micro_batch_size
-    plan = Plan(*choice, micro_batches, memory_parts(setup, choice), usable_bytes(gpu_bytes, ranks), [], tied_by)
+    dispatch, parts = "fixed" if setup.fixed_dispatch else "counted", memory_parts(setup, choice)
+    plan = Plan(*choice, dispatch, micro_batches, parts, usable_bytes(gpu_bytes, ranks), [], tied_by)
     return plan if plan.fits else replace(plan, remedies=remedies(setup, gpu_bytes))
 
 

@@ -12,13 +12,16 @@ from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
 
 RECOMPUTE = ("none", "experts", "most", "all")
 
+_NODE_GPUS = 8
+_FEWEST_LIVE_IN_A_NODE, _FEWEST_LIVE_BETWEEN_NODES = 0.2, 0.75  # the share of a slot's rows that have work
+
 
 class Choice(NamedTuple):
     """The settings that a plan decides."""
 
     micro_batch_size: int
     recompute: str
-    reduces_once: bool = False  # dense weights stay gathered, and their gradients unreduced, through a step
+    reduces_once: bool = False  # weights stay gathered, and their gradients unreduced, through a step
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Setup:
     global_batch_size: int
     micro_batch_size: int | None  # None: open
     recompute: str | None  # None: open
+    reduce_once: bool | None  # None: open
     itemsize: int  # of the dtype that the model computes in
     lean: bool
     lora_rank: int  # 0: all weights train
@@ -37,7 +41,7 @@ class Setup:
     zero_stage: int | None  # None: FSDP2
     offloads: bool  # DeepSpeed keeps the optimizer on the host
     fused_loss: bool
-    fixed_dispatch: bool
+    dispatch: str | None  # None: open
     compiled: bool
 
     @property
@@ -49,6 +53,14 @@ class Setup:
     def dp(self) -> int:
         """How many ranks compute with the same experts."""
         return self.ranks // self.ep
+
+    @property
+    def fixed_dispatch(self) -> bool:
+        """It sends every token to every rank. In a node, compiled layers win that back unless most rows are dead."""
+        if self.dispatch is not None:
+            return self.dispatch == "fixed"
+        live = min(1 - (1 - 1 / self.ep) ** moe.top_k for moe in self.model.moes)
+        return live >= (_FEWEST_LIVE_IN_A_NODE if self.ep <= _NODE_GPUS else _FEWEST_LIVE_BETWEEN_NODES)
 
     @property
     def trained_dense(self) -> int:
@@ -70,16 +82,17 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
     """What the settings leave open is taken as it is on a GPU."""
     train, model = config.train, empty_model(source)
     adapters = _adapters(config, source, model)
-    deepspeed = config.engine.name == "deepspeed"
+    sizes, deepspeed = sizes_of(model, adapters["modules"]), config.engine.name == "deepspeed"
     offload = config.engine.config.get("zero_optimization", {}).get("offload_optimizer") or {}
     return Setup(
-        model=sizes_of(model, adapters["modules"]),
+        model=sizes,
         ranks=ranks,
         ep=config.parallel.ep,
         seq_len=train.seq_len,
         global_batch_size=train.global_batch_size,
         micro_batch_size=train.micro_batch_size,
         recompute=train.asked_recompute(),
+        reduce_once=train.reduce_once,
         itemsize=4 if train.precision == "fp32" else 2,
         lean=config.optimizer.precision == "lean",
         lora_rank=adapters["rank"],
@@ -87,9 +100,15 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         zero_stage=config.engine.zero_stage if deepspeed else None,
         offloads=offload.get("device", "none") != "none",
         fused_loss=train.loss == "fused",
-        fixed_dispatch=config.parallel.dispatch != "counted" and config.parallel.max_rows is None,
+        dispatch=config.parallel.dispatch or ("counted" if _suits_counted_dispatch(config, sizes) else None),
         compiled=train.compile is not False,
     )
+
+
+def _suits_counted_dispatch(config: Config, sizes: ModelSizes) -> bool:
+    """Only it can bound the rows. And without the fused kernels, fixed dispatch computes on room for the worst case."""
+    unfused = config.lora.dropout > 0 or any(moe.backend == "torch" for moe in sizes.moes)
+    return config.parallel.max_rows is not None or unfused
 
 
 def _adapters(config: Config, source: Source, model: Any) -> dict[str, Any]:
