@@ -1,7 +1,8 @@
-"""`moe-layer bench dispatch`: what one rank sends, and how long its share of the block takes without the wire."""
+"""`moe-layer bench dispatch`: what one rank sends, and how long its share takes with no wire and on a modelled link."""
 
 import argparse
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from moe_layer.bench import timing
 from moe_layer.bench.inputs import Inputs, make_inputs
+from moe_layer.bench.mirror import NODE_LINK, Link, MirrorSlots, MirrorWire
 from moe_layer.bench.workloads import BlockWorkload, find_workload
 from moe_layer.core.backends import BACKENDS, resolve_backend
 from moe_layer.core.checks import require, require_int
@@ -19,36 +21,14 @@ from moe_layer.dispatcher import Dispatcher, LocalDispatcher
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import Experts
 from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.traffic import TrafficMeter
-from moe_layer.parallel.wire import Arrival
+from moe_layer.parallel.fixed import FixedDispatcher
+from moe_layer.parallel.traffic import TrafficMeter, dispatch_stats
 
 _TOLERANCES = {torch.bfloat16: 0.006, torch.float32: 1e-5}
 _TRIPS = 4  # out and back, forward and backward
 _NODE_GPUS = 8
-_NODE_LINK = 0.7 * 450e9  # bytes a second, one way, for each GPU: an assumed share of NVLink 4
-_NETWORK_LINK = 0.8 * 50e9  # and of one 400 Gb/s port
-
-
-class MirrorWire:
-    """Stands in for peers that have this rank's batch, each with the ranks rotated: what is sent also arrives.
-
-    Rank 0 then gets as many rows and pairs as in a real group, and nothing is copied.
-    """
-
-    rank = 0
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.size = size
-        ranks = torch.arange(size, device=device)
-        rotated = (ranks[:, None] + ranks) % size
-        self._count_columns = torch.cat([rotated, rotated + size], 1)
-
-    def share(self, values: Tensor) -> Arrival:
-        table = torch.cat([values[self._count_columns], values[2 * self.size :].expand(self.size, -1)], 1)
-        return lambda: table
-
-    def exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
-        return lambda: rows
+_NETWORK_LINK = 0.8 * 50e9  # bytes a second: an assumed share of one 400 Gb/s port
+_WHOLE, _FIXED, _ON_LINK = "one device", "fixed dispatch", ", modelled link"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,9 +98,9 @@ def print_projection(workload: BlockWorkload, share_ms: float, sent_bytes: int) 
     """One layer's experts with EP inside each node and FSDP2 across nodes. `docs/scaling.md` explains the model."""
     _, H, I, E, _ = workload.sizes
     held = 3 * H * I * E // _NODE_GPUS
-    dispatch_ms = 1e3 * sent_bytes / _NODE_LINK
+    dispatch_ms = 1e3 * sent_bytes / NODE_LINK
     print(
-        f"\nA PROJECTION at {_NODE_LINK / 1e9:.0f} GB/s inside a node and {_NETWORK_LINK / 1e9:.0f} GB/s between nodes"
+        f"\nA PROJECTION at {NODE_LINK / 1e9:.0f} GB/s inside a node and {_NETWORK_LINK / 1e9:.0f} GB/s between nodes"
     )
     print("| GPUs | Share, ms | Dispatch, ms | FSDP2, ms | Layer, ms: FSDP2 overlapped | not overlapped |")
     print("|---|---|---|---|---|---|")
@@ -160,34 +140,80 @@ def _forward(dispatcher: Dispatcher, experts: Callable[[Tensor, Routing], Tensor
 def _measure_share(
     workload: BlockWorkload, config: MoEConfig, inputs: Inputs, args: argparse.Namespace
 ) -> dict[str, Any]:
-    device, held = inputs.x.device, workload.num_experts // args.ep
-    share = _Block(config, inputs, AllToAllDispatcher(config, MirrorWire(args.ep, device), TrafficMeter()), held)
-    whole = _Block(config, inputs, LocalDispatcher(), workload.num_experts)
+    """The top-level figures are counted dispatch's with no wire, and `blocks` has them all."""
+    device, held, counted = inputs.x.device, workload.num_experts // args.ep, f"one rank at EP {args.ep}"
+    shares = {
+        f"{name}{on}": _Block(config, inputs, dispatcher, held)
+        for on, link in _links(device).items()
+        for name, dispatcher in zip((counted, _FIXED), _dispatchers(config, inputs, args.ep, link), strict=True)
+    }
     # In the mirror, every rank's experts are this rank's.
     folded = _Block(config, inputs._replace(expert_ids=inputs.expert_ids % held), LocalDispatcher(), held)
-    errors = [
-        (got.float() - want.float()).norm() / want.float().norm()
-        for got, want in zip(share.step(), folded.step(), strict=True)
-    ]
-    error = torch.stack(errors).max().item()
+    error = max(_largest_error(share.step(), folded.step()) for share in shares.values())
     correct = error <= _TOLERANCES[workload.dtype]
 
-    blocks = {"one device": whole, f"one rank at EP {args.ep}": share}
-    steps = {name: block.step for name, block in blocks.items()}
+    blocks = {_WHOLE: _Block(config, inputs, LocalDispatcher(), workload.num_experts)} | shares
+    memories = {name: timing.memory(block.forward, block.backward, device) for name, block in blocks.items()}
+    steps = {name: block.step if counted in name else _replayed(block.step, device) for name, block in blocks.items()}
     times = timing.interleaved(steps, device, rounds=args.rounds, steps=args.steps)
-    print(f"\n{'The block, no wire':22}{'ms':>8}{'spread':>8}{'kept MiB':>10}{'peak MiB':>10}")
-    rows = {}
-    for name, block in blocks.items():
-        memory = timing.memory(block.forward, block.backward, device)
-        rows[name] = {"ms": times[name].ms, "spread": times[name].spread, "memory_mib": memory and memory._asdict()}
+    print(f"\n{'The block':36}{'ms':>8}{'spread':>8}{'ratio':>7}{'kept MiB':>10}{'peak MiB':>10}")
+    rows: dict[str, dict[str, Any]] = {}
+    for name, memory in memories.items():
+        ms, spread, ratio = times[name].ms, times[name].spread, times[name].ms / times[_WHOLE].ms
+        rows[name] = {"ms": ms, "spread": spread, "ratio": ratio, "memory_mib": memory and memory._asdict()}
         used = f"{memory.kept:10.0f}{memory.peak:10.0f}" if memory else f"{'-':>10}{'-':>10}"
-        print(f"{name:22}{times[name].ms:8.2f}{times[name].spread:8.1%}{used}")
-    alone, sharded = (time.ms for time in times.values())
-    print(f"ratio {sharded / alone:.2f}; they differ by {error:.1e}{'' if correct else ', which is WRONG'}", flush=True)
+        print(f"{name.replace(counted, 'counted dispatch'):36}{ms:8.2f}{spread:8.1%}{ratio:7.2f}{used}")
+    ratio, verdict = rows[counted]["ratio"], "" if correct else ", which is WRONG"
+    print(f"counted dispatch has ratio {ratio:.2f}; results differ by {error:.1e}{verdict}", flush=True)
+    if linked := rows.get(_FIXED + _ON_LINK):
+        linked |= _overlap(shares[_FIXED], linked["ms"] - rows[_FIXED]["ms"])
 
-    if args.kernels:
-        kernels = timing.kernel_times(share.step, device)
-        print(f"\n{'ms':>8}{'calls':>7}  kernel ({sum(kernel.ms for kernel in kernels):.2f} ms in all)")
+    for name in (counted, _FIXED) if args.kernels else ():
+        kernels = timing.kernel_times(shares[name].step, device)
+        print(f"\n{'ms':>8}{'calls':>7}  kernel of {name} ({sum(kernel.ms for kernel in kernels):.2f} ms in all)")
         for kernel in kernels:
             print(f"{kernel.ms:8.3f}{kernel.calls:7.0f}  {kernel.name[:100]}")
-    return {"ep": args.ep, "ms": sharded, "blocks": rows, "ratio": sharded / alone, "error": error, "correct": correct}
+    return {"ep": args.ep, "ms": times[counted].ms, "blocks": rows, "ratio": ratio, "error": error, "correct": correct}
+
+
+def _links(device: torch.device) -> dict[str, Link | None]:
+    if device.type != "cuda":
+        return {"": None}
+    from moe_layer.bench.link import ModelledLink  # imports Triton
+
+    return {"": None, _ON_LINK: ModelledLink(device)}
+
+
+def _dispatchers(config: MoEConfig, inputs: Inputs, ep: int, link: Link | None) -> tuple[Any, Any]:
+    slots = MirrorSlots(ep, config.num_experts, config.top_k, link, constants=(inputs.x, inputs.grad_output))
+    counted = AllToAllDispatcher(config, MirrorWire(ep, inputs.x.device, link), TrafficMeter())
+    return counted, FixedDispatcher(config, slots, TrafficMeter())
+
+
+def _largest_error(results: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> float:
+    pairs = zip(results, expected, strict=True)
+    errors = torch.stack([(got.float() - want.float()).norm() / want.float().norm() for got, want in pairs])
+    return errors.nan_to_num(math.inf).max().item()
+
+
+def _replayed(step: timing.Step, device: torch.device) -> timing.Step:
+    """From a CUDA graph, as the trainer runs whatever does not wait for the host."""
+    if device.type != "cuda":
+        return step
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
+def _overlap(fixed: _Block, added_ms: float) -> dict[str, float]:
+    """All that the link adds counts as exposed, the GEMMs' loss of its SMs included."""
+    dispatch_stats(fixed.experts)
+    fixed.step()
+    wire_ms = 1e3 * dispatch_stats(fixed.experts).bytes_sent / NODE_LINK
+    hidden = 1 - added_ms / wire_ms
+    print(f"On the MODELLED link fixed dispatch sends for {wire_ms:.2f} ms, of which {hidden:.0%} is hidden")
+    return {"wire_ms": wire_ms, "hidden_share": hidden}
