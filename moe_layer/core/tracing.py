@@ -1,5 +1,6 @@
 """The pieces of TorchDynamo's private API that this package needs."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,11 @@ def tracing_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
 
     return TorchDynamoException, FailOnRecompileLimitHit
+
+
+def hush_selective_checkpoints() -> None:
+    """Dynamo's warning about in-place ops in one is for the author of the layer, not for whoever trains it."""
+    logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in record.getMessage())
 
 
 def call_with_temporary_assignments(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,8 @@ class Experts(nn.Module):
         if self.gate_up_proj.is_meta:
             return
         seed = int(torch.randint(2**62, (), device="cpu"))
-        for number, matrix in enumerate((self.gate_up_proj, self.down_proj)):
+        matrices = (self.gate_up_proj, self.down_proj) if self.weight_format == PLAIN else ()  # packed ones are loaded
+        for number, matrix in enumerate(matrices):
             stored, (experts, *within) = self.placement.local_part(matrix)
             generator = torch.Generator(stored.device)
             drawn = stored.new_empty(matrix.shape[1:])

@@ -17,6 +17,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from moe_layer.core.tracing import hush_selective_checkpoints
+
 _ALWAYS = ("moe_layer::experts", "moe_layer::dispatched_experts")
 _ATTENTION = ("flex_attention",)
 _GEMMS = ("aten::mm", "aten::addmm", "aten::bmm")
@@ -29,6 +31,7 @@ def selective_forward(level: str) -> LayerForward:
     """For a compiled layer. In eager code each op would take a detour through Python, and be kept even if unneeded."""
     if level == "none":
         return _plain
+    hush_selective_checkpoints()
     contexts = functools.partial(create_selective_checkpoint_contexts, functools.partial(_policy, _KEPT[level]))
 
     def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,8 @@ FIXED = {"dispatch": "fixed"}
 # One shape for all runs, so that few kernels are compiled.
 CONFIG = MoEConfig(32, 32, 8, 2, shared_intermediate_size=16, router_bias=True, init_std=0.15, backend="triton")
 KERNELS = Case(tokens=(9, 20, 5, 14), config=CONFIG, options=FIXED)
+# The bias that crowds the tokens saturates the softmax, so its own gradient is mostly rounding error.
+CROWDED = dataclasses.replace(KERNELS, crowd=True, frozen=("router.bias",))
 CHUNK_TOKENS = 12
 
 
@@ -42,7 +44,7 @@ def kernel_runs(ep):
     replace = dataclasses.replace
     return {
         "accumulated in place": (ep, replace(KERNELS, micro_batches=2, max_norm=0.5), True, False),
-        "every token to rank 0": (ep, replace(KERNELS, crowd=True), False, False),
+        "every token to rank 0": (ep, CROWDED, False, False),
         "recomputed, no token on one rank": (ep, replace(KERNELS, tokens=(0, 13, 3, 1)), True, True),
     }
 
@@ -51,12 +53,12 @@ def more_kernel_runs(ep):
     replace = dataclasses.replace
     gpt_oss = {"expert_bias": True, "transposed": True, "interleaved": True, "activation": "clamped_swiglu"}
     return {
-        "one chunk": (ep, replace(KERNELS, tokens=(3, 7, 7, 2), crowd=True), False, False),
+        "one chunk": (ep, replace(CROWDED, tokens=(3, 7, 7, 2)), False, False),
         "frozen experts": (ep, replace(KERNELS, frozen=(".experts.",)), True, False),
         "frozen router": (ep, replace(KERNELS, frozen=("router",)), False, False),
         "only experts": (ep, replace(KERNELS, frozen=("stem", "router", "shared")), True, False),
         "checkpointed": (ep, replace(KERNELS, options=FIXED | {"activation_checkpointing": True}), True, False),
-        "gpt-oss": (ep, replace(KERNELS, crowd=True).but(**gpt_oss), True, False),
+        "gpt-oss": (ep, CROWDED.but(**gpt_oss), True, False),
         "top-1 on the input": (ep, KERNELS.but(top_k=1, pre_mul=True, score="sigmoid"), True, True),
         "EP 1": (1, KERNELS, True, True),
     }
