@@ -114,7 +114,9 @@ def _is_unit(module: nn.Module, blocks: set[nn.Module]) -> bool:
 def _initialize(module: nn.Module, initializer: Initializer | None) -> None:
     # Drawing into a rank's part of the experts would give every rank the same ones, so they are out of reach.
     stacks = list(_slots(child for child in module.modules() if isinstance(child, Experts)))
-    with _lent(stacks, lambda tensor: nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))):
+    with _lent(
+        stacks, lambda tensor: nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), False)
+    ):
         if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
             reset()
         if initializer is not None:
