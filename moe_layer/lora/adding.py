@@ -10,9 +10,10 @@ from torch import nn
 from moe_layer.core.checks import require, require_int
 from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.types import PLAIN
-from moe_layer.lora.peft_layers import adapt_linears, find_linears, has_peft_adapters, keep_experts_in_files
+from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters, keep_experts_in_files
+from moe_layer.lora.targets import ALL_LINEAR, find_targets
 from moe_layer.nn.experts import Experts, routed_experts
-from moe_layer.nn.lora import ExpertLora
+from moe_layer.nn.lora import ExpertLora, RouterLora
 from moe_layer.nn.packed import float_dtype
 from moe_layer.parallel.groups import fsdp_has_run
 from moe_layer.parallel.placement import is_split
@@ -32,9 +33,11 @@ def add_lora(
     Args:
         alpha: the update is (alpha / rank) · B · A. By default alpha is the rank.
         dropout: on the adapters' inputs, in training.
-        modules: also gives PEFT's LoRA, with the same settings, to the linear layers that have or lie under one of
-            these names, as in ["q_proj", "v_proj"] or ["self_attn"].
+        modules: also gives LoRA, with the same settings, to the linear layers that have or lie under one of these
+            names, as in ["q_proj", "v_proj"] or ["self_attn"]. "all-linear" is all of them but the head. "router",
+            "embed_tokens" and "lm_head" adapt those too.
     """
+    modules = [ALL_LINEAR] if modules == ALL_LINEAR else modules
     check_settings(rank, alpha, dropout, modules)
     alpha = rank if alpha is None else alpha
     stacks = _checked_stacks(model)
@@ -43,12 +46,17 @@ def add_lora(
             "modules needs a model that is not yet sharded and has no PEFT adapter: call add_lora before parallelize, "
             "or pass lora= to hf.from_pretrained"
         )
-    linears = find_linears(model, modules)
+    targets = find_targets(model, modules)
 
-    if linears:
-        adapt_linears(model, linears, rank=rank, alpha=alpha, dropout=dropout)
+    if targets.layers:
+        adapt_layers(model, targets.layers, rank=rank, alpha=alpha, dropout=dropout)
     elif not has_peft_adapters(model):
         model.requires_grad_(False)
+    for number, name in enumerate(targets.routers):
+        router: Any = model.get_submodule(name)
+        seed = (torch.initial_seed(), len(stacks) + number)
+        router.lora = RouterLora(router.weight, rank=rank, alpha=alpha, dropout=dropout, seed=seed)
+        router.lora.train(router.training)
     for number, experts in enumerate(stacks):
         experts.requires_grad_(False)
         lora = ExpertLora(

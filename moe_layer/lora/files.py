@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the experts' adapters, and PEFT's on linear layers, as one adapter for `PeftModel.from_pretrained`.
+    """Writes the adapters of the experts and of any other layers as one adapter for `PeftModel.from_pretrained`.
 
     Call it on every rank if the model is sharded; rank 0 writes.
     """
@@ -85,7 +85,7 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
             held = f"rank {updates[key].rank}" if key in updates else "no adapter"
             raise ValueError(f"the adapter has rank {factors.rank} on {key}, where the model has {held}")
     for key, update in updates.items():
-        local_part(state[update.b])[0].zero_()  # so ranks beyond the stored ones add nothing, yet can learn
+        local_part(state[update.starts_at_zero])[0].zero_()  # so further ranks add nothing, yet can learn
         if key in stored:
             a, b, scale = stored[key]
             _fill_corner(state[update.a], a)
@@ -102,16 +102,17 @@ def stored_settings(model: nn.Module, folder: str | os.PathLike[str]) -> dict[st
 
 def _settings(stored: dict[str, Factors]) -> dict[str, Any]:
     widest = max(stored.values(), key=lambda factors: factors.rank)
-    linears = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
-    return {"rank": widest.rank, "alpha": widest.scale * widest.rank, "modules": linears}
+    modules = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
+    return {"rank": widest.rank, "alpha": widest.scale * widest.rank, "modules": modules}
 
 
 def _check_shapes(model: nn.Module, stored: dict[str, Factors]) -> None:
     shapes = {plain_key(key): list(tensor.shape) for key, tensor in global_state_dict(model).items()}
     for key, (a, b, _) in stored.items():
         owner = model.get_submodule(key.rpartition(".")[0])
+        transposed = owner.config.transposed if isinstance(owner, Experts) else peft_format.is_embedding(owner)
         sizes = [b.shape[-2], a.shape[-1]]
-        shape = [*a.shape[:-2], *(sizes[::-1] if isinstance(owner, Experts) and owner.config.transposed else sizes)]
+        shape = [*a.shape[:-2], *(sizes[::-1] if transposed else sizes)]
         if shape != shapes.get(key):
             raise ValueError(f"the adapter is for a {key} of shape {shape}, and the model's is {shapes.get(key)}")
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from moe_layer.nn.experts import Experts
-from moe_layer.nn.layer import moe_layers
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.nn.router import Router
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -43,12 +43,13 @@ def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str
     settings: dict[str, tuple[int, float]] = {}  # rank and alpha, by PEFT's name for the target
     for key, (a, b, scale) in factors.items():
         owner, _, weight = key.rpartition(".")
-        settings[key if a.ndim == 3 else owner] = (b.shape[-1], _tidy(scale * b.shape[-1]))
-        if a.ndim == 3:
-            a, b = _oriented(model.get_submodule(owner), a, b)
+        module = model.get_submodule(owner)
+        settings[key if isinstance(module, Experts | Router) else owner] = (b.shape[-1], _tidy(scale * b.shape[-1]))
+        if isinstance(module, Experts):
+            a, b = _oriented(module, a, b)
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
             owner += ".base_layer" if weight == _STACKS[0] else ""
-        tensors |= {f"{_PREFIX}{owner}.lora_{name}.weight": t.contiguous() for name, t in (("A", a), ("B", b))}
+        tensors |= dict(zip(_keys(owner, is_embedding(module)), (a.contiguous(), b.contiguous()), strict=True))
 
     ((rank, alpha), _), *_ = Counter(settings.values()).most_common()
     config = {
@@ -77,38 +78,48 @@ def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
     config, tensors = _open(folder)
     found = {}
 
-    def take(stem: str, target: str) -> Factors:
-        a, b = (tensors.pop(f"{_PREFIX}{stem}.lora_{name}.weight", None) for name in "AB")
+    def take(stem: str, target: str, embedding: bool = False) -> Factors:
+        a, b = (tensors.pop(key, None) for key in _keys(stem, embedding))
         if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] > 0:
             raise ValueError(f"the adapter {folder} is damaged: it lacks two matching factors for {target}")
         rank, alpha = _setting(config, "r", "rank", target), _setting(config, "lora_alpha", "alpha", target)
         return Factors(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
-    for name, layer in moe_layers(model):
-        owner, E = f"{name}.experts".lstrip("."), layer.config.num_experts
-        stems = [stem for stem in (f"{owner}.base_layer", owner) if f"{_PREFIX}{stem}.lora_A.weight" in tensors]
+    for owner, experts in routed_experts(model):
+        E = experts.config.num_experts
+        stems = [stem for stem in (f"{owner}.base_layer", owner) if _keys(stem)[0] in tensors]
         keys = [f"{owner}.{weight}" for weight in _STACKS]
         keys = keys if len(stems) == 2 else [key for key in keys if _is_target(config, key)]
         for stem, key in zip(stems, keys, strict=False) if len(stems) == len(keys) else ():
             a, b, scale = take(stem, key)
             if len(a) != E * (rank := _setting(config, "r", "rank", key)):
                 raise ValueError(f"the adapter {folder} has {len(a)} rows for {key}, not {E} experts of rank {rank}")
-            a, b = _oriented(layer.experts, a.unflatten(0, (E, rank)), b.unflatten(1, (rank, E)).permute(2, 0, 1))
+            a, b = _oriented(experts, a.unflatten(0, (E, rank)), b.unflatten(1, (rank, E)).permute(2, 0, 1))
             found[key] = Factors(a, b, scale)
     for name, module in model.named_modules():
         name = name.removesuffix(".base_layer")
-        if isinstance(module, nn.Linear) and f"{_PREFIX}{name}.lora_A.weight" in tensors:
-            found[f"{name}.weight"] = take(name, name)
+        key, embedding = f"{name}.weight", is_embedding(module)
+        if isinstance(module, nn.Linear | nn.Embedding | Router) and _keys(name, embedding)[0] in tensors:
+            found[key] = take(name, key if _is_target(config, key) else name, embedding)
 
     if tensors or not found:
         first = min(tensors, default="no tensor").removeprefix(_PREFIX)
         by_expert = re.search(r"experts\.\d+\.", first) is not None
         remedy = ". It is stored expert by expert: load it with PEFT and save it again" if by_expert else ""
         raise ValueError(
-            f"the adapter {folder} holds {first}, and only LoRA on this model's routed experts and linear layers "
-            f"can be loaded{remedy}"
+            f"the adapter {folder} holds {first}, and only LoRA on this model's experts, routers, linear layers and "
+            f"embeddings can be loaded{remedy}"
         )
     return found
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "base_layer", module), nn.Embedding)
+
+
+def _keys(stem: str, embedding: bool = False) -> list[str]:
+    """Of A and B."""
+    return [_PREFIX + (f"{stem}.lora_embedding_{name}" if embedding else f"{stem}.lora_{name}.weight") for name in "AB"]
 
 
 def _open(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

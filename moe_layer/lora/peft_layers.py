@@ -1,17 +1,20 @@
-"""PEFT's own LoRA on linear layers, beside ours on the experts. PEFT is imported only to add some."""
+"""PEFT's own LoRA on linear layers and embeddings, beside ours on the experts. PEFT is imported only to add some."""
 
 import importlib.util
 import sys
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from moe_layer.core.checks import require
 from moe_layer.core.precision import accumulation_dtype
-from moe_layer.nn.router import Router
+
+_ALIGNMENT = 8  # of the rows that a GEMM reads quickly
 
 
 def has_peft_adapters(model: nn.Module) -> bool:
@@ -37,28 +40,18 @@ def plain_key(key: str) -> str:
     return key.replace(".base_layer.", ".")
 
 
-def adapted_linears(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
-    """Each linear layer that has one plain LoRA adapter: its name, PEFT's wrapper, and the adapter's name."""
+def adapted_layers(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Each linear layer or embedding with one plain LoRA adapter: its name, PEFT's wrapper, and the adapter's name."""
     for name, module in model.named_modules():
         children = dict(module.named_children())
-        if isinstance(children.get("base_layer"), nn.Linear) and "lora_A" in children:
+        if isinstance(children.get("base_layer"), nn.Linear | nn.Embedding) and "lora_A" in children:
             layer: Any = module
-            if len(layer.lora_A) == 1 and not (layer.lora_variant or layer.merged or layer.disable_adapters):
-                yield name, layer, next(iter(layer.lora_A))
+            adapters = [*layer.lora_A, *layer.lora_embedding_A]
+            if len(adapters) == 1 and not (layer.lora_variant or layer.merged or layer.disable_adapters):
+                yield name, layer, adapters[0]
 
 
-def find_linears(model: nn.Module, modules: Collection[str]) -> list[str]:
-    names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and not isinstance(m, Router)]
-    found: set[str] = set()
-    for wanted in modules:
-        matches = {name for name in names if f".{wanted}." in f".{name}."}
-        known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-        require(bool(matches), "each of modules", f"the name of linear layers ({known}) or of their parent", wanted)
-        found |= matches
-    return sorted(found)
-
-
-def adapt_linears(model: nn.Module, names: list[str], *, rank: int, alpha: float, dropout: float) -> None:
+def adapt_layers(model: nn.Module, names: list[str], *, rank: int, alpha: float, dropout: float) -> None:
     """Freezes the rest. The factors have values even on the meta device, where no loader would fill them."""
     if importlib.util.find_spec("peft") is None:
         raise ValueError("LoRA on linear layers needs PEFT: run `pip install peft`")
@@ -66,16 +59,38 @@ def adapt_linears(model: nn.Module, names: list[str], *, rank: int, alpha: float
 
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=names)  # type: ignore
     generator = torch.Generator().manual_seed(torch.initial_seed())
-    with torch.random.fork_rng(devices=[]):  # a model that is initialised later draws what it would have drawn
+    # A model that is initialised later draws what it would have drawn.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # it warns of merging, where our exports untie
         peft.inject_adapter_in_model(config, model)
-    for _, layer, adapter in adapted_linears(model):
-        weight, a, b = layer.base_layer.weight, layer.lora_A[adapter], layer.lora_B[adapter]
-        bound, dtype = a.in_features**-0.5, accumulation_dtype(weight.dtype)
-        drawn = torch.empty(a.weight.shape, device="cpu").uniform_(-bound, bound, generator=generator)
-        device = "cpu" if weight.is_meta else weight.device
-        a.weight = nn.Parameter(drawn.to(device, dtype))
-        b.weight = nn.Parameter(torch.zeros(b.weight.shape, device=device, dtype=dtype))
+    for _, layer, adapter in adapted_layers(model):
+        weight = layer.base_layer.weight
+        like = {"device": "cpu" if weight.is_meta else weight.device, "dtype": accumulation_dtype(weight.dtype)}
+        if isinstance(layer.base_layer, nn.Embedding):  # A starts at zero, so that a token's row waits for the token
+            tokens, width = weight.shape
+            drawn = torch.randn(width, rank, device="cpu", generator=generator)
+            layer.lora_embedding_A[adapter] = nn.Parameter(torch.zeros(rank, tokens, **like))
+            layer.lora_embedding_B[adapter] = nn.Parameter(drawn.to(**like))
+        else:
+            outputs, inputs = weight.shape
+            drawn = torch.empty(rank, inputs, device="cpu").uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+            layer.lora_A[adapter].weight = nn.Parameter(drawn.to(**like))
+            layer.lora_B[adapter].weight = nn.Parameter(torch.zeros(outputs, rank, **like))
         layer.train(layer.base_layer.training)
+
+
+def as_one_linear(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """An input and a weight whose product is the layer's output: [x, scale · x · Aᵀ] and [W, B] if it is adapted.
+
+    In 16 bits, W + scale · B · A would round a small update away.
+    """
+    for _, _, adapter in adapted_layers(layer):
+        a, b, weight = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.base_layer.weight
+        low_rank = F.linear(layer.lora_dropout[adapter](x), a.to(x.dtype)) * layer.scaling[adapter]
+        missing = (0, -len(a) % _ALIGNMENT)
+        inputs = torch.cat([x, F.pad(low_rank.to(x.dtype), missing)], -1)
+        return inputs, torch.cat([weight, F.pad(b.to(weight.dtype), missing)], -1)
+    return x, layer.weight
 
 
 def keep_experts_in_files(model: Any) -> None:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from moe_layer.lora.peft_layers import adapted_linears
+from moe_layer.lora.peft_layers import adapted_layers
 from moe_layer.nn.experts import Experts
+from moe_layer.nn.lora import RouterLora
 
 _FACTORS = {"gate_up_proj": "up", "down_proj": "down"}
 
@@ -17,7 +18,12 @@ class Update(NamedTuple):
     b: str  # and of B, [out, rank] or [E, out, rank]
     rank: int
     scale: float
-    transposed: bool = False  # the weight is [E, in, out]
+    transposed: bool = False  # the weight is [E, in, out], or an embedding
+
+    @property
+    def starts_at_zero(self) -> str:
+        """The key of that factor."""
+        return self.a if ".lora_embedding_A." in self.a else self.b
 
 
 def find_updates(model: nn.Module) -> dict[str, Update]:
@@ -29,10 +35,16 @@ def find_updates(model: nn.Module) -> dict[str, Update]:
                 a, b = (f"{name}.lora.{stem}_{factor}" for factor in "ab")
                 scale = lora.alpha / lora.rank
                 updates[f"{name}.{weight}"] = Update(a, b, lora.rank, scale, experts.config.transposed)
-    if updates:
-        for name, layer, adapter in adapted_linears(model):
-            a, b = (f"{name}.lora_{factor}.{adapter}.weight" for factor in "AB")
-            updates[f"{name}.weight"] = Update(a, b, layer.r[adapter], layer.scaling[adapter])
+    if not updates:
+        return updates
+    for name, module in model.named_modules():
+        if isinstance(module, RouterLora):
+            key = f"{name.removesuffix('lora')}weight"
+            updates[key] = Update(f"{name}.a", f"{name}.b", module.rank, module.alpha / module.rank)
+    for name, layer, adapter in adapted_layers(model):
+        embeds = isinstance(layer.base_layer, nn.Embedding)
+        a, b = (f"{name}.lora_embedding_{f}.{adapter}" if embeds else f"{name}.lora_{f}.{adapter}.weight" for f in "AB")
+        updates[f"{name}.weight"] = Update(a, b, layer.r[adapter], layer.scaling[adapter], embeds)
     return updates
 
 

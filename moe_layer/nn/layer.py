@@ -84,8 +84,9 @@ class MoELayer(nn.Module):
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         require(isinstance(x, Tensor), "x", "a tensor", type(x))
-        weight = getattr(self.experts, "down_proj", None)  # a sharded or adapted one may yet be cast
-        dtypes = (weight.dtype,) if type(weight) is nn.Parameter and not is_autocast(x) else FLOATS
+        weight: Any = getattr(self.experts, "down_proj", None)  # a sharded, adapted or packed one may yet be cast
+        binds = type(weight) is nn.Parameter and weight.is_floating_point() and not is_autocast(x)
+        dtypes = (weight.dtype,) if binds else FLOATS
         require_tensor("x", x, (*x.shape[:-1], self.config.hidden_size), dtypes)
         if x.device != self.router.weight.device:
             raise ValueError(f"x must be on {self.router.weight.device}, like the layer, got {x.device}")

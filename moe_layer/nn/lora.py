@@ -1,11 +1,13 @@
-"""The experts' low-rank factors."""
+"""The low-rank factors of experts and of routers."""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.types import Activation, Adapter
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.placement import Placement
@@ -60,3 +62,20 @@ class ExpertLora(nn.Module):
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}, dropout={self.dropout}"
+
+
+class RouterLora(nn.Module):
+    """`Router.lora`: what (alpha / rank) · B · A adds to the logits. It has values even beside meta weights."""
+
+    def __init__(self, weight: Tensor, *, rank: int, alpha: float, dropout: float, seed: tuple[int, ...]) -> None:
+        super().__init__()
+        self.rank, self.alpha, self.dropout = rank, alpha, dropout
+        (E, H), dtype = weight.shape, accumulation_dtype(weight.dtype)
+        device = "cpu" if weight.is_meta else weight.device
+        drawn = np.random.default_rng(seed).uniform(-(H**-0.5), H**-0.5, (rank, H))
+        self.a = nn.Parameter(torch.from_numpy(drawn).to(device, dtype))
+        self.b = nn.Parameter(torch.zeros(E, rank, device=device, dtype=dtype))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = F.dropout(tokens, self.dropout, self.training)
+        return F.linear(F.linear(tokens, self.a.to(tokens.dtype)), self.b.to(tokens.dtype)) * (self.alpha / self.rank)

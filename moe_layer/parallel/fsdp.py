@@ -73,8 +73,7 @@ def parallelize(
     unmanaged: set[nn.Parameter] = set()
     for experts in stacks:
         _shard_experts(experts, mesh, device, compute_dtype)
-        if mesh["dp"].size() == 1:
-            unmanaged.update(experts.parameters())
+        unmanaged.update(experts.parameters() if mesh["dp"].size() == 1 else _packed(experts))
     stacked = {parameter for experts in stacks for parameter in experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks
@@ -111,9 +110,16 @@ def _shard_stacks(stacks: nn.Module, mesh: DeviceMesh, device: torch.device, dty
             module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
     if mesh["dp"].size() == 1:
         return  # with nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times
-    unit = _fully_shard(stacks, mesh["dp"], dtype, set(), set(stacks.parameters()), reshard_after_forward=True)
+    unit = _fully_shard(
+        stacks, mesh["dp"], dtype, _packed(stacks), set(stacks.parameters()), reshard_after_forward=True
+    )
     unit.set_gradient_divide_factor(mesh.size())
     unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+
+
+def _packed(experts: nn.Module) -> set[nn.Parameter]:
+    """Expert parallelism alone splits packed matrices. They are small, and so need no all-gather in every pass."""
+    return {parameter for parameter in experts.parameters() if not parameter.is_floating_point()}
 
 
 def _fully_shard(

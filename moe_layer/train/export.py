@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
-        help="default: as in the checkpoint, and float32 for a LoRA run",
+        help="default: as in the checkpoint; float32 for a LoRA run, or bfloat16 for weights merged into quantised ones",
     )
     parser.add_argument("--max-shard-size", default="5GB", help="of each safetensors file (default: %(default)s)")
     parser.add_argument(
@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
                 tokenizer.save_pretrained(args.output)
             print(f"Exported {folder} to {args.output} as an adapter for {name}")
             return
-        tensors, fetch = merged(model, base.parameters | tensors, _either(tensors, fetch, base))
+        tensors, fetch = merged(model, base.tensors | tensors, _either(tensors, fetch, base))
+        dtype = dtype or (torch.bfloat16 if base.packing.formats else None)
     elif args.adapter or args.base:
         raise ValueError(f"--adapter and --base are for LoRA runs, and {folder} trained all of its weights")
     export = Export(model, tensors, dtype=dtype, max_shard_size=args.max_shard_size, drop=args.drop)
@@ -88,7 +89,7 @@ def _checked_base(
     name = recorded_base(folder, manifest) if given is None else absolute(given)
     remedy = "Name the place of the right ones with --base"
     try:
-        base = StoredBase(name, model)
+        base = StoredBase(name, model, manifest["lora"].get("quantize"))
         digest = base.digest()
     except ValueError as error:
         raise ValueError(f"{folder} holds adapters without their frozen weights: {error}. {remedy}") from error

@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_layer.lora.peft_layers import as_one_linear
 from moe_layer.nn.layer import moe_layers
 from moe_layer.ops.loss import linear_cross_entropy
 from moe_layer.train.attention import keep_documents_apart, packed_rows
@@ -38,7 +39,7 @@ def _fused_loss(model: Any, batch: MicroBatch) -> Tensor:
         hidden = _decoder(model)(**_inputs(batch)).last_hidden_state
     if (divisor := getattr(model.config, "logits_scaling", 1)) != 1:  # Granite's
         hidden = hidden / divisor
-    return linear_cross_entropy(hidden, model.get_output_embeddings().weight, batch.labels, reduction="sum")
+    return linear_cross_entropy(*as_one_linear(model.get_output_embeddings(), hidden), batch.labels, reduction="sum")
 
 
 def _loss_of_logits(model: Any, batch: MicroBatch) -> Tensor:
@@ -66,6 +67,7 @@ def _inputs(batch: MicroBatch) -> dict[str, Any]:
 
 def _beyond_a_plain_head(model: Any) -> str | None:
     head = model.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
     if not isinstance(head, nn.Linear) or head.bias is not None:
         return f"the head {head}"
     for name in ("final_logit_softcapping", "logit_scale", "output_multiplier", "lm_head_multiplier"):

@@ -55,16 +55,21 @@ class StoredBase:
     def __init__(self, name: str, model: PreTrainedModel, quantize: str | None = None) -> None:
         self.files = WeightFiles(name, None)
         self.parameters = {key: parameter.detach().float() for key, parameter in model.named_parameters()}
-        first_key = {key: keys[0] for keys in distinct_keys(model) for key in keys}
+        self.first_key = first_key = {key: keys[0] for keys in distinct_keys(model) for key in keys}
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
         pieces = checked_pieces(model, self.files)
         for piece in pieces:
             self.pieces[first_key[piece.key]].append(piece)
         self.packing = Packing(model, self.files, pieces, quantize)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """`parameters`, a tied one under each of its keys."""
+        return {key: self.parameters[first] for key, first in self.first_key.items() if first in self.parameters}
+
     def __call__(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=torch.float32)  # as a selection bias is that the files lack
-        for piece in self.pieces[key]:
+        for piece in self.pieces[self.first_key[key]]:
             if (part := piece.box & box).volume == 0:
                 continue
             if key in self.packing.matrices:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from moe_layer.core.formats import FORMATS
+
 pytest.importorskip("triton")
 DEFAULT_TIER = [
     "sm_80 triton llama4",
@@ -59,6 +61,10 @@ def test_the_block(case):
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
 def test_the_router_and_the_row_kernels(gpu):
     assert compiled_kernels(f"{gpu} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
+
+
+def test_every_packed_format_is_widened_with_stores_of_16_bytes():
+    assert compiled_kernels(" ".join(["sm_80", *FORMATS]), "dequantise_cases") == {*FORMATS, "STG.E.128"}
 
 
 def test_relaunches_and_tapes_launch_just_as_triton_would():

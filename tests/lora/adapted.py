@@ -8,10 +8,10 @@ FACTORS = ("up_a", "up_b", "down_a", "down_b")
 
 
 def as_if_trained(model, std=0.1):
-    """Gives every B values, the same in any layout."""
+    """Gives values to the factors that start at zero, the same in any layout."""
     generator = torch.Generator().manual_seed(1)
     for key, tensor in sorted(global_state_dict(model).items()):
-        if key.endswith(("up_b", "down_b")) or ".lora_B." in key:
+        if key.endswith(("up_b", "down_b", ".lora.b")) or ".lora_B." in key or ".lora_embedding_A." in key:
             local, region = local_part(tensor)
             local.copy_(std * torch.randn(tensor.shape, generator=generator)[region])
     return model

@@ -55,6 +55,30 @@ def test_an_adapter_or_merged_weights_give_the_same_logits_in_stock_code(family,
     assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), model, family)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_the_router_the_embedding_and_the_head_take_adapters(family, tied, tmp_path):
+    def stock():
+        return build(family, tie_word_embeddings=tied)
+
+    model = add_lora(hf.swap(stock()), 3, alpha=5, modules=["router", "embed_tokens", "lm_head"])
+    assert torch.equal(logits(model), logits(hf.swap(stock())))
+    grads = step(as_if_trained(model, std=0.02).train(), batch())
+    for factor in (".lora.a", ".lora.b", "embedding_A.default", "embedding_B.default", "lm_head.lora_A.default.weight"):
+        assert any(key.endswith(factor) and grad.any() for key, grad in grads.items()), factor
+    save_adapter(model, tmp_path / "adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(stock(), tmp_path / "adapter"), model, family)
+    assert_same_logits(load_adapter(hf.swap(stock()), tmp_path / "adapter"), model, family)
+    hf.save_pretrained(model, tmp_path / "merged")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), model, family)
+
+
+def test_all_linear_means_every_linear_layer_but_the_head():
+    model = add_lora(swapped("qwen2_moe"), modules="all-linear")
+    adapted = {name.split(".")[-2] for name, _ in model.named_modules() if name.endswith(".lora_A")}
+    assert adapted == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")} | {"shared_expert_gate"}
+
+
 def test_shared_experts_may_be_adapted_although_their_names_are_the_experts(tmp_path):
     names = ["gate_proj", "up_proj", "down_proj"]
     model = as_if_trained(add_lora(swapped("deepseek_v3"), 1, modules=names))
@@ -120,7 +144,7 @@ def test_a_wrong_order_of_calls_names_the_remedy():
         step(under_peft(add_lora(swapped()), target_modules=["q_proj"]), batch())
     with pytest.raises(ValueError, match="leave them out of its target_parameters"):
         add_lora(under_peft(swapped(), target_modules=[], target_parameters=STACKS))
-    with pytest.raises(ValueError, match=r"linear layers \(k_proj.*got 'query'"):
+    with pytest.raises(ValueError, match=r"routers \(embed_tokens, gate, k_proj.*got 'query'"):
         add_lora(swapped(), modules=["query"])
 
 
@@ -135,10 +159,6 @@ def test_saving_refuses_to_lose_anything(tmp_path):
     ):
         with pytest.raises(ValueError, match=cause):
             save_adapter(refused, tmp_path)
-    with pytest.raises(ValueError, match="tied"):
-        hf.save_pretrained(
-            add_lora(hf.swap(build("qwen3_moe", tie_word_embeddings=True)), modules=["lm_head"]), tmp_path
-        )
     assert not any(tmp_path.iterdir())
 
 

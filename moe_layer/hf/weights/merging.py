@@ -1,6 +1,7 @@
 """A model with adapters, seen as the plain model whose weights are W + scale · B · A."""
 
 import functools
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,13 +11,16 @@ from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
 
 
+def breaks_a_tie(model: Any) -> bool:
+    """Whether merging makes the embedding and the head, which were one matrix, differ."""
+    updates = find_updates(model)
+    return any(len(keys) > 1 and any(plain_key(key) in updates for key in keys) for keys in distinct_keys(model))
+
+
 def merged(model: nn.Module, tensors: dict[str, Tensor], fetch: Fetch) -> tuple[dict[str, Tensor], Fetch]:
     """Takes and returns meta tensors by key, with their `Fetch`. Only the box that is asked for is ever merged."""
     if not (updates := find_updates(model)):
         return tensors, fetch
-    for keys in distinct_keys(model):  # type: ignore[arg-type]
-        if len(keys) > 1 and any(plain_key(key) in updates for key in keys):
-            raise ValueError(f"cannot merge an adapter into {' and '.join(map(plain_key, keys))}, which are tied")
     factors = set(factor_keys(updates))
     own_key = {plain_key(key): key for key in tensors if key not in factors}
 

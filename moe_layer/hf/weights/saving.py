@@ -18,6 +18,7 @@ from moe_layer.hf.internals import loaded_revision
 from moe_layer.hf.weights.merging import merged
 from moe_layer.hf.weights.pieces import Box
 from moe_layer.hf.weights.skeleton import Share, shares
+from moe_layer.hf.weights.widening import widened
 from moe_layer.hf.weights.writer import Export
 from moe_layer.parallel.ranks import failing_together, from_every_rank, rank
 
@@ -34,7 +35,7 @@ def save_pretrained(
     """Writes safetensors, configs and tokenizer in the family's published layout. Call it on every rank.
 
     Rank 0 writes, receiving the others' shards a few megabytes at a time, so the ranks need no common disk. The
-    adapters of `add_lora` are merged into what is written, and the model stays as it is.
+    adapters of `add_lora` are merged into what is written, quantised experts are widened, and the model stays as it is.
 
     Args:
         model: a transformers model, or a wrapper around one, such as DeepSpeed's engine.
@@ -48,7 +49,7 @@ def save_pretrained(
     held = shares(source)
     require(not any(share.local.is_meta for share in held.values()), "model", "one with weights", "the meta device")
     whole = {key: torch.empty(share.shape, dtype=share.local.dtype, device="meta") for key, share in held.items()}
-    whole, fetch = merged(source, whole, _Gatherer(held))
+    whole, fetch = merged(source, *widened(source, whole, _Gatherer(held)))
     export = Export(source, whole, dtype=dtype, max_shard_size=max_shard_size, drop=drop)
 
     values = export.values(fetch)

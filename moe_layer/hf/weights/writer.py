@@ -19,6 +19,7 @@ from transformers.utils.hub import convert_file_size_to_int
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.hf.internals import stored_form
 from moe_layer.hf.modeling.swapping import swap
+from moe_layer.hf.weights.merging import breaks_a_tie
 from moe_layer.hf.weights.pieces import Fetch, Piece, distinct_keys, locate
 from moe_layer.hf.weights.skeleton import skeleton
 from moe_layer.nn.config import MoEConfig
@@ -61,7 +62,10 @@ class Export:
         require_one_of("dtype", dtype, (None, *FLOATS))
         require(not isinstance(drop, str) and set(drop) <= set(DROPPABLE), "drop", f"a list out of {DROPPABLE}", drop)
         model_class = next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule))
-        stock = skeleton(model_class, model.config)
+        self.config = copy.deepcopy(model.config)
+        if breaks_a_tie(model):
+            self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
+        stock = skeleton(model_class, self.config)
         if any(moe_layers(model)):
             check_options(model, swap(skeleton(model_class, model.config)), drop)
         _check_tensors(stock, tensors, drop)
@@ -79,7 +83,6 @@ class Export:
         assert sum(piece.box.volume for piece in pieces) == sum(tensors[key].numel() for key in order)
         self.files = _split(pieces, self.dtypes, max_shard_size)
 
-        self.config = copy.deepcopy(model.config)
         self.config.architectures = [model_class.__name__]
         for config in (self.config, *(getattr(self.config, name) for name in self.config.sub_configs)):
             if config is not None:

@@ -44,12 +44,13 @@ def frozen_expert_bytes(setup: Setup) -> float:
 def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     model, size = setup.model, setup.itemsize
     trained = (setup.trained_dense + setup.trained_experts) / setup.ranks
-    frozen = (model.dense * size + frozen_expert_bytes(setup)) / setup.ranks if setup.lora_rank else 0
+    frozen = model.dense * size / setup.ranks if setup.lora_rank else 0
+    frozen += frozen_expert_bytes(setup) / (setup.ep if setup.packed else setup.ranks) if setup.lora_rank else 0
     # The root stays gathered from forward to backward, and so do the layer that runs and the one that is next.
     gathered = model.dense if choice.reduces_once else model.root + 2 * max(layer.dense for layer in model.layers)
     gathered_bytes, unreduced = size * gathered, setup.trained_dense
     if choice.reduces_once and setup.dp > 1:
-        gathered_bytes += (frozen_expert_bytes(setup) if setup.lora_rank else size * model.experts) / setup.ep
+        gathered_bytes += 0 if setup.packed else size * model.experts / setup.ep
         unreduced += setup.trained_experts // setup.ep
     return {
         "weights": frozen + 4 * trained,
@@ -85,7 +86,9 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     model, size, tokens = setup.model, setup.itemsize, choice.micro_batch_size * setup.seq_len
     layers = set(model.layers)
     kept = sum(_kept(setup, layer, choice.recompute, tokens) * model.layers.count(layer) for layer in layers)
-    head, root = (0, 0) if setup.lora_rank else (model.head, model.root)  # that get a gradient
+    head, root = (
+        (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
+    )  # that get a gradient
     backward = max(_backward_of(setup, layer, choice.recompute, tokens) for layer in layers)
     if setup.zero_stage is None:
         reduction = root * (size + 4 + 4 / setup.ranks)  # FSDP2 copies the root's gradients into an fp32 buffer
@@ -153,7 +156,7 @@ def _expert_weights_in_use(setup: Setup, layer: Layer) -> float:
             return local * (4 * size + 4)
         return local * size
     total = setup.lora_rank * layer.expert_adapters / setup.ep * (size + 4)
-    if gathers:
+    if gathers and not setup.packed:
         total += 3 * frozen_expert_bytes(setup) / setup.ep / len(setup.model.moes)
     if setup.packed is not None:
         total += scratch_bytes(moe.num_experts // setup.ep, layer.up_width, moe.hidden_size, size)

@@ -64,8 +64,8 @@ class Setup:
 
     @property
     def trained_dense(self) -> int:
-        layers = self.model.layers
-        return self.lora_rank * sum(layer.adapted_width for layer in layers) if self.lora_rank else self.model.dense
+        width = self.model.adapted_root_width + sum(layer.adapted_width for layer in self.model.layers)
+        return self.lora_rank * width if self.lora_rank else self.model.dense
 
     @property
     def trained_experts(self) -> int:

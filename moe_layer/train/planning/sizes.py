@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from moe_layer import hf
 from moe_layer.core.types import Activation
 from moe_layer.hf.weights.skeleton import skeleton
-from moe_layer.lora.peft_layers import find_linears
+from moe_layer.lora.targets import find_targets
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.blocks import find_blocks
@@ -54,6 +54,8 @@ class ModelSizes:
     head: int  # parameters
     root: int  # parameters outside the layers: the embedding, the head and the last norm
     layers: tuple[Layer, ...]
+    adapts_head: bool = False
+    adapted_root_width: int = 0  # the inputs and outputs of the embedding and the head, if they get adapters
 
     @property
     def dense(self) -> int:
@@ -78,10 +80,12 @@ def empty_model(source: Source) -> Any:
 
 def sizes_of(model: Any, adapted_modules: list[str]) -> ModelSizes:
     head = model.get_output_embeddings().weight
-    adapted = {model.get_submodule(name) for name in find_linears(model, adapted_modules)}
+    adapted = {model.get_submodule(name) for name in find_targets(model, adapted_modules).layers}
     blocks = find_blocks(model)
     layers = tuple(_layer(block, adapted) for block in blocks)
-    return ModelSizes(head.shape[1], head.numel(), _count(model) - sum(map(_count, blocks)), layers)
+    ends = [end in adapted for end in (model.get_input_embeddings(), model.get_output_embeddings())]
+    root = _count(model) - sum(map(_count, blocks))
+    return ModelSizes(head.shape[1], head.numel(), root, layers, ends[1], sum(ends) * sum(head.shape))
 
 
 def _layer(block: nn.Module, adapted: set[nn.Module]) -> Layer:
