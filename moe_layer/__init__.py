@@ -13,6 +13,7 @@ from moe_layer.nn.balance import routing_stats, update_balance, with_aux_loss
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.fp8_reuse import reuse_fp8_weights
 from moe_layer.nn.layer import MoELayer
+from moe_layer.nn.replay import record_routing, replay_routing
 from moe_layer.ops.api import fused_experts, grouped_gemm, permute, unpermute
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ __all__ = [
     "linear_cross_entropy",
     "parallelize",
     "permute",
+    "record_routing",
+    "replay_routing",
     "reuse_fp8_weights",
     "routing_stats",
     "unpermute",

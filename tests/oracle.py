@@ -26,8 +26,12 @@ def activation_of(h, name, limit, interleaved):
         return gate * (1 + torch.erf(gate / math.sqrt(2))) / 2 * up
     if name == "geglu_tanh":
         return gate * (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2 * up
-    assert name == "clamped_swiglu"
+    if name == "postclamped_swiglu":
+        return (gate / (1 + torch.exp(-gate))).clamp(max=limit) * up.clamp(-limit, limit)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if name == "preclamped_swiglu":
+        return gate / (1 + torch.exp(-gate)) * up
+    assert name == "clamped_swiglu"
     return gate / (1 + torch.exp(-1.702 * gate)) * (up + 1)
 
 

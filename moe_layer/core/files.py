@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL = ".partial-"  # starts the name of a folder that an export is still filling
+
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu", "relu2")
+ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu", "preclamped_swiglu", "postclamped_swiglu", "relu2")
 CLAMPED_SWIGLU_SLOPE = 1.702
 FP8_BLOCK = 128  # values along the depth of a GEMM that share a scale
 FP8_LARGEST = 448.0
@@ -29,7 +29,7 @@ class Activation(NamedTuple):
     """What happens between an expert's two GEMMs."""
 
     name: str = "swiglu"
-    limit: float = 7.0  # clamped_swiglu alone reads it
+    limit: float = 7.0  # of the three clamped activations
     interleaved: bool = False  # gate and up alternate, instead of all gates coming first
 
     @property

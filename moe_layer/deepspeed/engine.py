@@ -72,8 +72,8 @@ def initialize(
     placement = DeepSpeedPlacement(mesh)
     for experts in stacks:
         experts.placement = placement
-        for parameter in experts.parameters():
-            parameter.grad, parameter.data = None, own_experts(parameter, mesh, device)
+    for parameter in nn.ModuleList(stacks).parameters():  # a tied one once
+        parameter.grad, parameter.data = None, own_experts(parameter, mesh, device)
     materialize(model, device, init_weights=init_weights)
     for experts in stacks:
         for parameter in experts.parameters():

@@ -1,13 +1,10 @@
-"""The only file that touches transformers' private API."""
+"""transformers' private API for models and their experts."""
 
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 
 def gate_function_name(experts: Any) -> str | None:
@@ -37,7 +34,7 @@ def recorded_logits_index(model: Any, router: nn.Module) -> int:
 
 def save_under_state_dict_keys(model: PreTrainedModel) -> None:
     """By default `save_pretrained` splits the experts under other keys, which `Trainer` skips when it resumes."""
-    model._weight_conversions = []
+    model._was_loaded, model._weight_conversions = was_loaded(model), []
 
 
 def initialise_module(model: PreTrainedModel, module: nn.Module) -> None:
@@ -55,57 +52,22 @@ def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
+
+
 def loaded_revision(config: PreTrainedConfig) -> str | None:
     return getattr(config, "_commit_hash", None)
+
+
+def was_loaded(model: PreTrainedModel) -> bool:
+    """By transformers' own `from_pretrained`."""
+    return bool(model.name_or_path) and vars(model).get(
+        "_was_loaded", vars(model).get("_weight_conversions") is not None
+    )
 
 
 def may_go_unused(model: PreTrainedModel, stored_key: str) -> bool:
     """True for weights that checkpoints hold and the class has no use for, such as multi-token prediction."""
     patterns = (r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ()))
     return any(re.search(pattern, stored_key) for pattern in patterns)
-
-
-class Destination(NamedTuple):
-    """Where a stored tensor belongs in the state dict."""
-
-    key: str
-    expert: int | None = None  # set if the stored tensor is a single expert's
-    part: int = 0  # 1 for an up projection that is stored apart from its gate
-    parts: int = 1
-
-
-def stored_form(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`state` under the keys and in the shapes of the family's published checkpoints."""
-    conversions, model._weight_conversions = getattr(model, "_weight_conversions", None), None
-    try:
-        return loading.revert_weight_conversion(model, state)
-    finally:
-        model._weight_conversions = conversions
-
-
-def destinations(model: PreTrainedModel, stored_keys: Iterable[str]) -> dict[str, Destination]:
-    """Follows transformers' renaming and merging rules without touching a tensor."""
-    state, prefix = model.state_dict(), model.base_model_prefix
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
-    found = {}
-    for stored in stored_keys:
-        key, pattern = loading.rename_source_key(stored, renamings, converters, prefix, state)
-        if stored in state or key not in state:
-            found[stored] = Destination(stored)
-        elif pattern is None:
-            found[stored] = Destination(key)
-        else:
-            converter, expert = converter_of[pattern], re.search(r"experts\.(\d+)\.", stored)
-            steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
-            if expert is None or steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
-                raise ValueError(
-                    f"{stored} needs a conversion that moe_layer.hf cannot do piece by piece ({converter.operations}): "
-                    "use transformers' own from_pretrained and save_pretrained, with hf.swap"
-                )
-            parts = converter.source_patterns
-            found[stored] = Destination(key, int(expert[1]), parts.index(pattern), len(parts))
-    return found

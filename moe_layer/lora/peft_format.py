@@ -12,14 +12,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from moe_layer.core.files import PARTIAL
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.router import Router
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_STACKS = ("gate_up_proj", "down_proj")
 # With any of these an adapter is more than its factors.
 _VARIANTS = ("use_dora", "fan_in_fan_out", "use_qalora", "alora_invocation_tokens", "layer_replication", "use_bdlora")
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the frozen weights
@@ -41,15 +42,22 @@ def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str
 
     tensors: dict[str, Tensor] = {}
     settings: dict[str, tuple[int, float]] = {}  # rank and alpha, by PEFT's name for the target
+    prefixes, parameters = getattr(model, "published_prefixes", {}), []
     for key, (a, b, scale) in factors.items():
         owner, _, weight = key.rpartition(".")
         module = model.get_submodule(owner)
-        settings[key if isinstance(module, Experts | Router) else owner] = (b.shape[-1], _tidy(scale * b.shape[-1]))
+        is_parameter = isinstance(module, Experts | Router)
+        # PEFT matches the end of a name, so without its prefix a target is found in either class.
+        target = with_prefixes(key if is_parameter else owner, dict.fromkeys(prefixes, ""))
+        settings[target] = (b.shape[-1], _tidy(scale * b.shape[-1]))
+        parameters += [target] * is_parameter
         if isinstance(module, Experts):
             a, b = _oriented(module, a, b)
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-            owner += ".base_layer" if weight == _STACKS[0] else ""
-        tensors |= dict(zip(_keys(owner, is_embedding(module)), (a.contiguous(), b.contiguous()), strict=True))
+            owner += ".base_layer" if weight == module.matrix_names[0] else ""
+        for stem in {owner, with_prefixes(owner, prefixes)}:  # PEFT does not rename keys from one class to the other
+            copies = (factor.clone(memory_format=torch.contiguous_format) for factor in (a, b))
+            tensors |= dict(zip(_keys(stem, is_embedding(module)), copies, strict=True))
 
     ((rank, alpha), _), *_ = Counter(settings.values()).most_common()
     config = {
@@ -59,14 +67,14 @@ def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,  # PEFT refuses any on stacked experts
-        "target_modules": [name for name in settings if name not in factors],
-        "target_parameters": [name for name in settings if name in factors],
+        "target_modules": [name for name in settings if name not in parameters],
+        "target_parameters": parameters,
         "rank_pattern": {re.escape(name): own for name, (own, _) in settings.items() if own != rank},
         "alpha_pattern": {re.escape(name): own for name, (_, own) in settings.items() if own != alpha},
         "inference_mode": True,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as partial:
         save_file(tensors, Path(partial, WEIGHTS), {"format": "pt"})
         Path(partial, CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         for name in (WEIGHTS, CONFIG):
@@ -76,7 +84,8 @@ def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str
 def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
     """By their weight's key. Raises unless they are all that the adapter holds."""
     config, tensors = _open(folder)
-    found = {}
+    own = {_PREFIX + theirs: _PREFIX + ours for ours, theirs in getattr(model, "published_prefixes", {}).items()}
+    tensors, found = {with_prefixes(key, own): tensor for key, tensor in tensors.items()}, {}
 
     def take(stem: str, target: str, embedding: bool = False) -> Factors:
         a, b = (tensors.pop(key, None) for key in _keys(stem, embedding))
@@ -88,7 +97,7 @@ def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
     for owner, experts in routed_experts(model):
         E = experts.config.num_experts
         stems = [stem for stem in (f"{owner}.base_layer", owner) if _keys(stem)[0] in tensors]
-        keys = [f"{owner}.{weight}" for weight in _STACKS]
+        keys = [f"{owner}.{weight}" for weight in experts.matrix_names]
         keys = keys if len(stems) == 2 else [key for key in keys if _is_target(config, key)]
         for stem, key in zip(stems, keys, strict=False) if len(stems) == len(keys) else ():
             a, b, scale = take(stem, key)
@@ -111,6 +120,11 @@ def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
             f"embeddings can be loaded{remedy}"
         )
     return found
+
+
+def with_prefixes(key: str, prefixes: dict[str, str]) -> str:
+    """`prefixes` are new ones by old ones."""
+    return next((new + key.removeprefix(old) for old, new in prefixes.items() if key.startswith(old)), key)
 
 
 def is_embedding(module: nn.Module) -> bool:

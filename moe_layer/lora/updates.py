@@ -8,8 +8,6 @@ from moe_layer.lora.peft_layers import adapted_layers
 from moe_layer.nn.experts import Experts
 from moe_layer.nn.lora import RouterLora
 
-_FACTORS = {"gate_up_proj": "up", "down_proj": "down"}
-
 
 class Update(NamedTuple):
     """A weight's scale · B · A."""
@@ -31,7 +29,7 @@ def find_updates(model: nn.Module) -> dict[str, Update]:
     updates = {}
     for name, experts in model.named_modules():
         if isinstance(experts, Experts) and (lora := experts.lora) is not None:
-            for weight, stem in _FACTORS.items():
+            for weight, stem in zip(experts.matrix_names, ("up", "down"), strict=True):
                 a, b = (f"{name}.lora.{stem}_{factor}" for factor in "ab")
                 scale = lora.alpha / lora.rank
                 updates[f"{name}.{weight}"] = Update(a, b, lora.rank, scale, experts.config.transposed)

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from moe_layer.core.autograd_state import after_backward
 from moe_layer.core.checks import FLOATS, require, require_tensor
-from moe_layer.nn.layer import moe_layers
-from moe_layer.nn.router import Router
+from moe_layer.nn.adopted import load_counters
+from moe_layer.nn.counting import LoadCounter
 from moe_layer.nn.router_state import RouterState, Totals
 
 
 @dataclass(frozen=True, eq=False)
 class RoutingStats:
-    """One layer's routing over a step, on all ranks. Every value is a tensor on the layer's device."""
+    """One layer's routing over a step, on all ranks. Every value is a tensor on the layer's device.
+
+    The two losses and the entropy are zero under a router that is not ours, whose logits we do not see.
+    """
 
     load: Tensor  # [E]: pairs that chose each expert, dropped ones included
     tokens: Tensor
@@ -106,16 +109,15 @@ def router_states(model: nn.Module) -> dict[str, RouterState]:
     return {name: router.state for name, router in _routers(model).items()}
 
 
-def _routers(model: nn.Module) -> dict[str, Router]:
+def _routers(model: nn.Module) -> dict[str, LoadCounter]:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
-    # Not `layer.router`, which an adapter library may have wrapped.
-    routers = {name: next(m for m in layer.modules() if isinstance(m, Router)) for name, layer in moe_layers(model)}
+    routers = dict(load_counters(model))
     require(bool(routers), "model", "a module that holds a MoELayer", type(model).__name__)
     return routers
 
 
-def _current(router: Router) -> Totals:
-    device = router.weight.device
+def _current(router: LoadCounter) -> Totals:
+    device = router.counting_device
     return router.state.current or Totals(
         torch.zeros(router.config.num_experts + 2, dtype=torch.int64, device=device),
         torch.zeros(3, dtype=torch.float32, device=device),

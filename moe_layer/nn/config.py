@@ -38,8 +38,8 @@ class MoEConfig:
     z_loss_weight: float = 0.0
     bias_update_rate: float = 0.0
 
-    activation: str = "swiglu"  # or "geglu", "geglu_tanh", "clamped_swiglu", "relu2" (which has no gate)
-    activation_limit: float = 7.0  # where clamped_swiglu clamps
+    activation: str = "swiglu"  # one of ACTIVATIONS; "relu2" has no gate
+    activation_limit: float = 7.0  # where the clamped activations clamp
     expert_bias: bool = False
     transposed: bool = False  # expert matrices are [E, in, out]
     interleaved: bool = False  # gate and up alternate in gate_up_proj

@@ -21,6 +21,7 @@ from moe_layer.ops.unfused import UnfusedExperts
 class Experts(nn.Module):
     """The routed experts, named and laid out as transformers stores them. They take any router's `Routing`."""
 
+    matrix_names = ("gate_up_proj", "down_proj")  # in the state dict; transformers calls an ungated one up_proj
     dispatcher: Dispatcher | DrivingDispatcher = LocalDispatcher()
     placement: Placement = Placement()
     slot_of_expert: Tensor | None = None  # [E]: where each expert lies in the stacked parameters, if not in order
@@ -108,7 +109,7 @@ class Experts(nn.Module):
         width = I if self.config.activation == "relu2" else 2 * I
         up_a, up_b, down_a, down_b = adapter or (None, None, None, None)
         return ExpertWeights(
-            self._projection("gate_up_proj", (width, H), up_a, up_b, in_place),
+            self._projection(self.matrix_names[0], (width, H), up_a, up_b, in_place),
             self._projection("down_proj", (H, I), down_a, down_b, in_place),
         )
 

@@ -11,21 +11,19 @@ from moe_layer.core.types import PLAIN
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.ops.packed import as_bytes
 
-MATRICES = ("gate_up_proj", "down_proj")
-
 
 def packed_experts(model: nn.Module) -> dict[str, Experts]:
     return {name: experts for name, experts in routed_experts(model) if experts.weight_format != PLAIN}
 
 
 def matrix_shape(experts: Experts, name: str) -> tuple[int, int]:
-    """The outputs and inputs of one of `MATRICES`."""
+    """The outputs and inputs of one of its `matrix_names`."""
     H, I = experts.config.hidden_size, experts.config.intermediate_size
     return (H, I) if name == "down_proj" else (I if experts.config.activation == "relu2" else 2 * I, H)
 
 
 def plain_shape(experts: Experts, name: str) -> tuple[int, ...]:
-    """That of one of `MATRICES` when it is not packed."""
+    """That of a matrix when it is not packed."""
     shape = matrix_shape(experts, name)
     return experts.config.num_experts, *(shape[::-1] if experts.config.transposed else shape)
 
@@ -52,7 +50,7 @@ def pack_experts(model: nn.Module, format: str) -> None:
         for size in ("hidden_size", "intermediate_size"):
             value = getattr(config, size)
             require(value % CODES_AT_A_TIME == 0, size, f"a multiple of {CODES_AT_A_TIME} in quantised experts", value)
-        for name in MATRICES:
+        for name in experts.matrix_names:
             outputs, inputs = matrix_shape(experts, name)
             for part, width in form.row_bytes(inputs).items():
                 room = torch.empty(config.num_experts, outputs, width, dtype=torch.uint8, device="meta")
@@ -70,7 +68,7 @@ def draw_packed_experts(model: nn.Module, seed: int) -> None:
         inner, outer = (
             (scale, None) if form.outer is None else (1.0, scale if form.outer == "multiplies" else 1 / scale)
         )
-        for number, name in enumerate(MATRICES):
+        for number, name in enumerate(experts.matrix_names):
             codes, (held, *_) = experts.placement.local_part(getattr(experts, name))
             generator = torch.Generator(codes.device)
             for expert, target in enumerate(codes, held.start):

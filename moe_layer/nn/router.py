@@ -6,19 +6,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from moe_layer.core.autograd_state import in_backward
+from moe_layer.core.checks import require
 from moe_layer.core.types import Choice, ChoiceRule, Routing
 from moe_layer.nn.config import MoEConfig
-from moe_layer.nn.router_state import RouterState, Totals, record
+from moe_layer.nn.counting import LoadCounter, Scored
+from moe_layer.nn.router_state import RouterState
 from moe_layer.ops.logits import router_logits
-from moe_layer.ops.routing import apply_capacity, choose, count_pairs
+from moe_layer.ops.routing import choose
 
 
-class Router(nn.Module):
+class Router(LoadCounter):
     """Scores tokens against experts. Knows nothing of ranks."""
 
-    selection_bias: Tensor | None  # [E], fp32 whatever the model is cast to
-    global_load: Tensor | None  # [E], int64: the last step's loads over all ranks, for global-batch balancing
     selection_bias_key = "selection_bias"  # its name in the state dict; some of transformers' routers have another
+    was_replayed = False  # its latest forward
 
     def __init__(
         self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -68,17 +70,26 @@ class Router(nn.Module):
         segments = max(logits.shape[:-2].numel(), 1) if per_sequence else 1
         logits = logits.reshape(-1, config.num_experts)
         mask = None if mask is None else mask.flatten()
+        expert_ids = self._replayed_ids(logits) if expert_ids is None else expert_ids
         choice = choose(logits, self._rule(), self.selection_bias, mask, segments, expert_ids, config.backend)
-        return self._finish(Routing(choice.expert_ids, choice.weights), mask, choice)
+        return self._finish(choice, mask)
 
-    def replay(self, routing: Routing, mask: Tensor | None = None) -> Routing:
-        """Applies the mask and the capacity to a caller's routing, and counts its loads."""
-        if mask is not None:
-            mask = mask.flatten()
-            if self.config.skip_padding:
-                expert_ids = torch.where(mask[:, None], routing.expert_ids, -1)
-                routing = Routing(expert_ids, routing.weights, max_pairs=routing.max_pairs)
-        return self._finish(routing, mask, None)
+    @property
+    def counting_device(self) -> torch.device:
+        return self.weight.device
+
+    def _replayed_ids(self, logits: Tensor) -> Tensor | None:
+        given = self.replayed
+        if not torch.compiler.is_compiling():
+            if not in_backward():
+                self.was_replayed = given is not None
+            elif self.was_replayed and given is None:
+                raise RuntimeError("a layer is recomputed after replay_routing has ended: call backward within it")
+        if given is None:
+            return None
+        require(len(given) == len(logits), "the tokens of replay_routing", f"the model's {len(logits)}", len(given))
+        own = choose(logits.detach(), self._rule(), self.selection_bias, None, 1, None, self.config.backend).expert_ids
+        return torch.where((given >= 0).all(1, keepdim=True), given, own)
 
     def _rule(self) -> ChoiceRule:
         config = self.config
@@ -96,31 +107,15 @@ class Router(nn.Module):
             skip_padding=config.skip_padding,
         )
 
-    def _finish(self, routing: Routing, mask: Tensor | None, choice: Choice | None) -> Routing:
-        config, ids = self.config, routing.expert_ids
-        if not self.training and config.capacity_factor is None:
-            return routing
-        tokens = ids.new_full((), ids.shape[0], dtype=torch.int64) if mask is None else mask.sum()
-        if config.capacity_factor is None:
-            dropped = torch.zeros_like(tokens)
-        else:
-            routing, dropped = apply_capacity(routing, config.num_experts, config.capacity_factor, tokens, mask)
+    def _finish(self, choice: Choice, mask: Tensor | None) -> Routing:
+        routing = Routing(choice.expert_ids, choice.weights)
         if not self.training:
-            return routing
-
-        aux_loss = None
-        if choice is None:
-            load = count_pairs(ids if mask is None else torch.where(mask[:, None], ids, -1), config.num_experts)
-            sums = torch.zeros(3, dtype=torch.float32, device=ids.device)
-        else:
-            load = choice.load
-            load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
-            sums = torch.stack([load_loss.detach(), z_loss.detach(), choice.entropy.sum()]).float()
-            if config.has_aux_loss:
-                aux_loss = (config.aux_loss_weight * load_loss + config.z_loss_weight * z_loss) / tokens.clamp(min=1)
-        counts = torch.cat([load.sum(0), tokens[None], dropped[None]])
-        weights = record(self.state, routing.weights, aux_loss, Totals(counts, sums))
-        return Routing(routing.expert_ids, weights, max_pairs=routing.max_pairs)
+            return self._capped_and_counted(routing, mask)
+        config = self.config
+        load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
+        sums = torch.stack([load_loss.detach(), z_loss.detach(), choice.entropy.sum()]).float()
+        loss = config.aux_loss_weight * load_loss + config.z_loss_weight * z_loss if config.has_aux_loss else None
+        return self._capped_and_counted(routing, mask, Scored(choice.load, sums, loss))
 
     def _load_loss(self, choice: Choice) -> Tensor:
         """E · Σₑ (e's share of the pairs) · (e's probability), summed over tokens: 1 a token when balanced."""

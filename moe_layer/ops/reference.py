@@ -99,6 +99,10 @@ def activate(h: Tensor, activation: Activation) -> Tensor:
     if activation.name == "clamped_swiglu":
         gate = gate.clamp(max=activation.limit)
         return gate * torch.sigmoid(CLAMPED_SWIGLU_SLOPE * gate) * (up.clamp(-activation.limit, activation.limit) + 1)
+    if activation.name == "preclamped_swiglu":
+        return F.silu(gate.clamp(max=activation.limit)) * up.clamp(-activation.limit, activation.limit)
+    if activation.name == "postclamped_swiglu":
+        return F.silu(gate).clamp(max=activation.limit) * up.clamp(-activation.limit, activation.limit)
     return F.gelu(gate, approximate="tanh" if activation.name == "geglu_tanh" else "none") * up
 
 

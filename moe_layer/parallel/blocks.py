@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -18,13 +19,18 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
     A member that shares a parameter with the rest of the model is left out, and so stays with the root.
     """
-    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    candidates = list(_candidates(model))
+    owners = _uses(model)
 
     def stands_alone(block: nn.Module) -> bool:
-        own = Counter(parameter for module in block.modules() for parameter in module.parameters(recurse=False))
-        return bool(own) and all(owners[parameter] == count for parameter, count in own.items())
+        own, times = _uses(block), candidates.count(block)
+        return bool(own) and all(owners[parameter] == times * count for parameter, count in own.items())
 
-    return [block for block in dict.fromkeys(_candidates(model)) if stands_alone(block)]
+    return [block for block in dict.fromkeys(candidates) if stands_alone(block)]
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:
@@ -36,10 +42,11 @@ def _candidates(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _members(container: nn.Module) -> Iterator[nn.Module]:
-    for member in container.children():
+    members: Any = container.values() if isinstance(container, nn.ModuleDict) else container
+    for member in members:  # `children` would leave out a repeat
         if isinstance(member, _LISTS):
             yield from _members(member)
-        elif not isinstance(member, nn.ParameterList | nn.ParameterDict):
+        elif not isinstance(member, nn.ParameterList | nn.ParameterDict | None):
             yield member
 
 

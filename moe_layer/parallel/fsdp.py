@@ -12,14 +12,16 @@ from torch.utils._pytree import tree_map_only
 
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.nn.balance import router_states
-from moe_layer.nn.experts import Experts
+from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.blocks import checkpoint_blocks, find_blocks
 from moe_layer.parallel.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.materialize import materialize
-from moe_layer.parallel.placement import DTensorPlacement, checked_experts, own_experts
+from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts
 
 Model = TypeVar("Model", bound=nn.Module)
+
+Split = dict[nn.Parameter, nn.Parameter]  # by the whole parameter, so that tied matrices stay tied
 
 
 def parallelize(
@@ -61,6 +63,9 @@ def parallelize(
     for name, parameter in model.named_parameters():
         require(parameter.ndim > 0, name, "at least one-dimensional for FSDP2", parameter.shape)
 
+    if (tied := has_tied_experts(stacks)) and 1 < ep_size < _checked_size(mesh):
+        raise ValueError(f"FSDP2 cannot gather tied experts for two layers: set ep_size to 1 or {_checked_size(mesh)}")
+
     device = join_ranks(model, mesh.device_type if device is None and mesh is not None else device)
     world, mesh = world_mesh(device) if mesh is None else mesh, expert_mesh(device, ep_size, within=mesh)
     blocks = find_blocks(model)
@@ -71,8 +76,9 @@ def parallelize(
         state.group = world.get_group()
 
     unmanaged: set[nn.Parameter] = set()
+    split: Split = {}
     for experts in stacks:
-        _shard_experts(experts, mesh, device, compute_dtype)
+        _shard_experts(experts, mesh, device, compute_dtype, split if tied else {})  # else the whole is freed
         unmanaged.update(experts.parameters() if mesh["dp"].size() == 1 else _packed(experts))
     stacked = {parameter for experts in stacks for parameter in experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
@@ -83,8 +89,31 @@ def parallelize(
             unit.register_forward_pre_hook(functools.partial(_cast_inputs, compute_dtype), with_kwargs=True)
     if has_forward and ep_size > 1:
         _prefetch_ahead(blocks)
+    if has_forward:
+        model.register_forward_hook(_reshard_unless_backward_follows)
     materialize(model, device, init_weights=init_weights)
+    for module in model.modules():
+        module._was_parallelized = True  # type: ignore[assignment]
     return model
+
+
+def unsharded_additions(model: nn.Module) -> list[str]:
+    """Modules with weights to train that came after `parallelize`. No rank would average their gradients."""
+    if not any(vars(module).get("_was_parallelized") for module in model.modules()):
+        return []
+    placed = {experts.lora for _, experts in routed_experts(model)}
+    return [
+        name
+        for name, module in model.named_modules()
+        if "_was_parallelized" not in vars(module) and module not in placed
+        if any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+    ]
+
+
+def _reshard_unless_backward_follows(root: Any, *_: Any) -> None:
+    """FSDP2 leaves its root gathered, and until backward `parameters()` yields copies that no optimizer may keep."""
+    if not torch.is_grad_enabled():
+        root.reshard()
 
 
 def _checked_size(mesh: DeviceMesh | None) -> int:
@@ -94,20 +123,27 @@ def _checked_size(mesh: DeviceMesh | None) -> int:
     return mesh.size()
 
 
-def _shard_experts(experts: Experts, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
+def _shard_experts(
+    experts: Experts, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None, split: Split
+) -> None:
     """An expert's gradient sums the losses of EP ranks, so it is divided by all ranks, not by the dp that hold it."""
     dp_size, ep_size = mesh.shape
     shard = functools.partial(_shard_stacks, mesh=mesh, device=device, dtype=dtype)
     experts.placement = DTensorPlacement(shard, dtype, 1 / ep_size) if dp_size == 1 else DTensorPlacement(shard)
     if ep_size > 1 or dp_size == 1:  # otherwise they are ordinary parameters of their block
-        shard(experts)
+        shard(experts, split=split)
 
 
-def _shard_stacks(stacks: nn.Module, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None) -> None:
+def _shard_stacks(
+    stacks: nn.Module, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None, split: Split | None = None
+) -> None:
+    split = {} if split is None else split
     for module in stacks.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            split = DTensor.from_local(own_experts(parameter, mesh, device), mesh["ep"], [Shard(0)], run_check=False)
-            module.register_parameter(name, nn.Parameter(split, parameter.requires_grad))
+            if parameter not in split:
+                own = DTensor.from_local(own_experts(parameter, mesh, device), mesh["ep"], [Shard(0)], run_check=False)
+                split[parameter] = nn.Parameter(own, parameter.requires_grad)
+            module.register_parameter(name, split[parameter])
     if mesh["dp"].size() == 1:
         return  # with nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times
     unit = _fully_shard(

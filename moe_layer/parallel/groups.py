@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
-from moe_layer.parallel.ranks import from_every_rank
+from moe_layer.parallel.ranks import from_every_rank, host_group
 
 
 def world_size() -> int:
@@ -23,8 +23,7 @@ def join_ranks(model: nn.Module, device: torch.device | str | None) -> torch.dev
     device = _default_device(model) if device is None else torch.device(device)
     if device.type == "cuda":
         if device.index is None:
-            index = torch.cuda.current_device() if dist.is_initialized() else int(os.environ.get("LOCAL_RANK", 0))
-            device = torch.device("cuda", index)
+            device = torch.device("cuda", _own_gpu())
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -33,6 +32,16 @@ def join_ranks(model: nn.Module, device: torch.device | str | None) -> torch.dev
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return device
+
+
+def _own_gpu() -> int:
+    """The current one, if the script has chosen. `init_process_group` does not, and leaves every rank on GPU 0."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if not dist.is_initialized():
+        return local_rank
+    current = torch.cuda.current_device()
+    chosen = any(from_every_rank(current, host_group()))
+    return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
 def _default_device(model: nn.Module) -> torch.device:

@@ -11,8 +11,6 @@ from moe_layer.core.types import GradDestination
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.placement import DTensorPlacement, local_part
 
-_MATRICES = ("gate_up_proj", "down_proj")
-
 
 @contextmanager
 def accumulating_in_place(model: nn.Module) -> Iterator[None]:
@@ -24,7 +22,7 @@ def accumulating_in_place(model: nn.Module) -> Iterator[None]:
     for experts in stacks:
         assert isinstance(experts.placement, DTensorPlacement)
         scale = experts.placement.grad_scale
-        experts.masters = {name: _master(getattr(experts, name), scale) for name in _MATRICES}
+        experts.masters = {name: _master(getattr(experts, name), scale) for name in experts.matrix_names}
     try:
         yield
     finally:
@@ -34,7 +32,7 @@ def accumulating_in_place(model: nn.Module) -> Iterator[None]:
 
 def adds_in_place(experts: Experts) -> bool:
     """The kernels run them, they train in fp32, and no engine gathers them or reduces their gradients."""
-    matrices = [getattr(experts, name) for name in _MATRICES]
+    matrices = [getattr(experts, name) for name in experts.matrix_names]
     mesh, placement = getattr(matrices[0], "device_mesh", None), experts.placement
     if mesh is None or not isinstance(placement, DTensorPlacement) or mesh.mesh_dim_names != ("ep",):
         return False

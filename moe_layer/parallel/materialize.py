@@ -66,6 +66,8 @@ class _Filler:
         self.wanted.remove(module)
         if isinstance(module, Experts):
             module.reset_parameters()
+            for child in module.children():  # such as a norm after each expert
+                self.visit(child, initializer, inside)
             return
         initializer = getattr(module, "_init_weights", initializer)
         is_block = self.init_weights and not inside and _is_unit(module, self.blocks)

@@ -146,3 +146,8 @@ def own_experts(parameter: Tensor, mesh: DeviceMesh, device: torch.device) -> Te
 
 def is_split(model: nn.Module) -> bool:
     return any(isinstance(module, Experts) and type(module.placement) is not Placement for module in model.modules())
+
+
+def has_tied_experts(stacks: list[Experts]) -> bool:
+    held = [parameter for experts in stacks for parameter in experts.parameters()]
+    return len(set(held)) < len(held)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from moe_layer.hf.weights.saving import TrainedModel
 from moe_layer.lora.updates import factor_keys, find_updates
-from moe_layer.nn.layer import moe_layers
+from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel import global_state_dict
 from moe_layer.train.config import Config
 from moe_layer.train.world import World
@@ -12,7 +13,7 @@ from moe_layer.train.world import World
 def describe(model: Any, config: Config, world: World) -> list[str]:
     shapes = global_state_dict(model)
     size = sum(shapes[name].numel() for name, _ in model.named_parameters())
-    layers = [layer.config for _, layer in moe_layers(model)]
+    layers = [experts.config for _, experts in routed_experts(model)]
     moe = layers[0]
     ways = {"a load loss": moe.aux_loss_weight, "a selection bias": moe.bias_update_rate}
     balancing = " and ".join(way for way, on in ways.items() if on) or "nothing (see moe=load_loss, moe=loss_free)"
@@ -26,11 +27,18 @@ def describe(model: Any, config: Config, world: World) -> list[str]:
         trained = sum(shapes[key].numel() for key in factor_keys(updates))
         rank, linears = next(iter(updates.values())).rank, len(updates) - 2 * len(layers)
         lines.append(
-            f"LoRA: {trained:,} parameters train, at rank {rank} on the experts and on {linears} linear layers. "
+            f"LoRA: {trained:,} parameters train, at rank {rank} on the experts and on {linears} other layers. "
             f"The frozen weights are {model.name_or_path}"
         )
         if not config.model.is_trained():
             lines.append("Warning: the frozen weights are random. To adapt a trained model, set model=OWNER/NAME")
-    if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
-        lines.append("Warning: this model's linear-attention layers carry their state across the borders of documents")
     return lines
+
+
+def obstacles_to_export(model: Any) -> list[str]:
+    """A warning, before any step, of what `moe-layer export` would refuse. The checkpoints serve all the same."""
+    try:
+        TrainedModel(model, ())
+    except ValueError as error:
+        return [f"Warning: `moe-layer export` will refuse this run as it is: {error}"]
+    return []

@@ -7,31 +7,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from moe_layer.core.files import PARTIAL
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
 from moe_layer.hf.modeling.swapping import swap
+from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.merging import merged
+from moe_layer.hf.weights.origin import Origin, name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.pieces import Box, Fetch
 from moe_layer.hf.weights.saving import stored_tokenizer
-from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.hf.weights.writer import DROPPABLE, Export, check_options
 from moe_layer.lora import add_lora, peft_format
 from moe_layer.lora.files import collect
 from moe_layer.train.checkpoint_files import WEIGHTS, CheckpointReader, find_checkpoint
 from moe_layer.train.lora_base import StoredBase, absolute, recorded_base
+from moe_layer.train.model import recorded_origin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder, whose newest one is taken")
     parser.add_argument("output", type=Path, help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="of a LoRA run: an adapter for PEFT, not merged weights")
-    parser.add_argument("--base", help="of a LoRA run: where its frozen weights are, if they have moved")
+    parser.add_argument("--base", help="where the weights that the run began from are, if they have moved")
     parser.add_argument(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
-        help="default: as in the checkpoint; float32 for a LoRA run, or bfloat16 for weights merged into quantised ones",
+        help="default: as in the checkpoint; float32 for a LoRA run, or bfloat16 if merged into quantised weights",
     )
     parser.add_argument("--max-shard-size", default="5GB", help="of each safetensors file (default: %(default)s)")
     parser.add_argument(
@@ -45,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = find_checkpoint(args.checkpoint)
-    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+    if args.output.exists() and (not args.output.is_dir() or any(_files_in(args.output))):
         raise ValueError(f"{args.output} already exists and is not an empty folder")
     reader = CheckpointReader(folder)
     if not (folder / CONFIG_NAME).is_file():
@@ -65,6 +69,8 @@ def run(args: argparse.Namespace) -> None:
     fetch: Fetch = _ChunkReader(reader)
     if "lora" in reader.manifest:
         name, base = _checked_base(folder, reader.manifest, model, args.base)
+        remember_origin(model, Origin.at(name))
+        name_adapters_as_in(AutoConfig.from_pretrained(name, trust_remote_code=False), model)
         add_lora(model, **reader.manifest["lora"]["settings"])
         if args.adapter:
             _check_adapter_is_all(model, name, base, tensors, fetch, args.drop)
@@ -76,11 +82,20 @@ def run(args: argparse.Namespace) -> None:
             return
         tensors, fetch = merged(model, base.tensors | tensors, _either(tensors, fetch, base))
         dtype = dtype or (torch.bfloat16 if base.packing.formats else None)
-    elif args.adapter or args.base:
-        raise ValueError(f"--adapter and --base are for LoRA runs, and {folder} trained all of its weights")
+    elif args.adapter:
+        raise ValueError(f"--adapter is for LoRA runs, and {folder} trained all of its weights")
+    elif (origin := args.base or recorded_origin(reader.manifest)) is not None:
+        remember_origin(model, Origin.at(origin))
+        if args.base:
+            WeightFiles(args.base, None)  # raises, where a base that has gone only warns
     export = Export(model, tensors, dtype=dtype, max_shard_size=args.max_shard_size, drop=args.drop)
     export.write(args.output, export.values(fetch), stored_tokenizer(folder))
     print(f"Exported {folder} to {args.output} as {export.config.architectures[0]}")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without what an export that was killed has left."""
+    return [path for path in folder.iterdir() if not path.name.startswith(PARTIAL)]
 
 
 def _checked_base(
@@ -102,7 +117,8 @@ def _check_adapter_is_all(
     model: PreTrainedModel, name: str, base: StoredBase, tensors: dict[str, Tensor], fetch: Fetch, drop: list[str]
 ) -> None:
     """PEFT takes the routing, and the selection bias, from the base."""
-    stock = swap(skeleton(AutoModelForCausalLM, AutoConfig.from_pretrained(name, trust_remote_code=False)))
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    stock = swap(skeleton(language_model_class(config), config))
     try:
         check_options(model, stock, drop)
     except ValueError as error:

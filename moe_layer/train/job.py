@@ -9,16 +9,18 @@ from typing import Any
 import transformers
 
 from moe_layer.train import checkpoints, run_folder
+from moe_layer.train.attention import obstacle_to_packing
 from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config
 from moe_layer.train.data import Data, load_tokenizer
-from moe_layer.train.describing import describe
+from moe_layer.train.describing import describe, obstacles_to_export
 from moe_layer.train.engines import DTYPES, Engine, build_engine
 from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.loop import Loop
 from moe_layer.train.lora import LoraPlan, base_may_move, plan_lora
-from moe_layer.train.model import Source, check_expert_count, files_of, new_model, resumed_model
+from moe_layer.train.model import Source, check_expert_count, files_of, new_model, origin_name, resumed_model
 from moe_layer.train.monitor import Monitor
+from moe_layer.train.planning.sizes import empty_model
 from moe_layer.train.rebalancing import Rebalancer
 from moe_layer.train.resume import (
     fixed_settings,
@@ -85,10 +87,11 @@ def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> N
 
     engine, manifest = _start_engine(inputs, config, world, optimizer=checkpoint is not None)
     with blaming_input():
+        lines = obstacles_to_export(engine.model)
         rebalancer = Rebalancer(engine, config.parallel.rebalance_every)
         if checkpoint is not None and config.parallel.rebalance_every:
             checkpoints.load_if_there(checkpoint, rebalancer.state(), world)
-    lines = [*describe(engine.model, config, world), *inputs.choices, f"Data: {data.summary}"]
+    lines = [*describe(engine.model, config, world), *inputs.choices, f"Data: {data.summary}", *lines]
     if config.checkpoint.every:
         lines += check_room(checkpoints.state_of(engine), folder, config, world, start_step)
     lines += [*warnings, f"Resuming from {checkpoint}" if checkpoint else f"Writing to {folder}"]
@@ -160,18 +163,28 @@ def _open_inputs(folder: Path, config: Config, world: World) -> _Inputs:
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
         check_expert_count(source, config.parallel.ep)
         lora = plan_lora(source, config, folder, resuming=checkpoint is not None)
-        choices = choose_speed_settings(config, source, world, saved)
+        choices = _choose_packing(config, source) + choose_speed_settings(config, source, world, saved)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
         if len(set(world.gather(data.fingerprint))) > 1:
             raise ValueError("the ranks read different data: give every node the same files under data.path")
         return _Inputs(checkpoint, saved, agreed_settings(data.fingerprint), tokenizer, source, lora, data, choices)
 
 
+def _choose_packing(config: Config, source: Source) -> list[str]:
+    obstacle = obstacle_to_packing(empty_model(source))
+    if obstacle is not None and config.data.pack:
+        raise ValueError(f"data.pack=true would let documents see each other: {obstacle}")
+    if config.data.pack is not None:
+        return []
+    config.data.pack = obstacle is None
+    return [] if obstacle is None else [f"Each document gets rows of its own: {obstacle}"]
+
+
 def _start_engine(inputs: _Inputs, config: Config, world: World, *, optimizer: bool) -> tuple[Engine, dict[str, Any]]:
     """The engine with its weights, and perhaps its optimizer's state, loaded; and what its manifests will hold."""
     source = inputs.source
     manifest: dict[str, Any] = {"engine": config.engine.name, "world_size": world.size, "ep": config.parallel.ep}
-    manifest |= {"fixed": inputs.fixed, "config": asdict(config) | {"moe": source.moe}}
+    manifest |= {"fixed": inputs.fixed, "config": asdict(config) | {"moe": source.moe}, "origin": origin_name(source)}
     with blaming_input(), offering_the_one_before(inputs.checkpoint):
         if inputs.lora is not None:
             engine, manifest["lora"] = inputs.lora.start(world, inputs.tokenizer, resuming=optimizer)

@@ -27,7 +27,9 @@ class Layers:
         self._recompute, self._say, self._eager = recompute, say, eager_forward(recompute)
         self.waits_for_host = any(isinstance(experts.dispatcher, AllToAllDispatcher) for experts in self._stacks)
         self._compiled: Any = None
-        if compile and self.waits_for_host:
+        if compile and model.restarts is not None:
+            say("Its recurrent layers run one document at a time, so this model is not compiled")
+        elif compile and self.waits_for_host:
             say("Counted dispatch waits for the host, so only attention, norms and dense MLPs are compiled")
             compile_dense_parts(model)
         elif compile:

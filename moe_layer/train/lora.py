@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
 from moe_layer.core.checks import require
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.packing import check_quantize
 from moe_layer.hf.weights.schemes import stored_scheme
-from moe_layer.hf.weights.skeleton import allocate, skeleton
+from moe_layer.hf.weights.skeleton import allocate, language_model_class, skeleton
 from moe_layer.hf.weights.writer import DROPPABLE
 from moe_layer.lora import add_lora, load_adapter
 from moe_layer.lora.files import stored_settings
@@ -46,11 +45,12 @@ class Adapted:
         assert train.precision is not None
         dtype, lora = DTYPES[train.precision], self.settings | {"dropout": self.job.lora.dropout}
         torch.manual_seed(train.seed)
+        model_class = language_model_class(self.config)
         if isinstance(self.base, str):
             options = {"config": self.config, "dtype": dtype, "lora": lora, "quantize": self.quantize}
-            return hf.from_pretrained(self.base, model_class=AutoModelForCausalLM, **options, **self.moe, **sharding)
+            return hf.from_pretrained(self.base, model_class=model_class, **options, **self.moe, **sharding)
 
-        model = hf.swap(skeleton(AutoModelForCausalLM, self.config, dtype=dtype), **self.moe)
+        model = hf.swap(skeleton(model_class, self.config, dtype=dtype), **self.moe)
         if self.quantize is not None:
             pack_experts(model, self.quantize)
         add_lora(model, **lora)
@@ -185,7 +185,8 @@ def _new_settings(lora: LoraConfig, source: Adapted) -> dict[str, Any]:
     """What is not set is as the starting adapter has it."""
     if lora.adapter is None:
         return {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules}
-    stored = stored_settings(hf.swap(skeleton(AutoModelForCausalLM, source.config), **source.moe), lora.adapter)
+    model = hf.swap(skeleton(language_model_class(source.config), source.config), **source.moe)
+    stored = stored_settings(model, lora.adapter)
     rank = lora.rank or stored["rank"]
     require(rank >= stored["rank"], "lora.rank", f"at least that of lora.adapter ({stored['rank']})", rank)
     alpha = lora.alpha or stored["alpha"] * rank / stored["rank"]

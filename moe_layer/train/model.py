@@ -13,6 +13,8 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from moe_layer import hf
 from moe_layer.core.checks import require
+from moe_layer.hf.weights.origin import Origin
+from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.parallel import parallelize
 from moe_layer.train.checkpoint_files import find_checkpoint, read_manifest
 from moe_layer.train.config import Config, ModelConfig, moe_overrides
@@ -21,7 +23,7 @@ from moe_layer.train.config import Config, ModelConfig, moe_overrides
 _SIZES = {
     "hidden_size": ("hidden_size",),
     "intermediate_size": ("moe_intermediate_size", "intermediate_size"),
-    "num_experts": ("num_experts", "num_local_experts", "n_routed_experts"),
+    "num_experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
     "shared_intermediate_size": ("shared_expert_intermediate_size",),
 }
 
@@ -51,8 +53,7 @@ class FromConfig:
     checkpoint: Path | None = None
 
     def build(self, **sharding: Any) -> Any:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+        model = skeleton(language_model_class(self.config), self.config, dtype=torch.float32)
         if self.checkpoint is not None and (self.checkpoint / GENERATION_CONFIG_NAME).exists():
             model.generation_config = GenerationConfig.from_pretrained(self.checkpoint)
         hf.swap(model, **self.moe)
@@ -68,9 +69,8 @@ class Pretrained:
     checkpoint: None = None
 
     def build(self, **sharding: Any) -> Any:
-        return hf.from_pretrained(
-            self.name, dtype=torch.float32, model_class=AutoModelForCausalLM, **self.moe, **sharding
-        )
+        model_class = language_model_class(self.config)
+        return hf.from_pretrained(self.name, dtype=torch.float32, model_class=model_class, **self.moe, **sharding)
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,20 @@ def resumed_model(job: Config, checkpoint: Path) -> Source:
     implied = {key: value for key, value in manifest["config"]["moe"].items() if f"moe.{key}" not in manifest["fixed"]}
     moe = _inherited(implied) | moe_overrides(job)
     return FromConfig(stock_config(str(checkpoint), None), moe, job.train.seed, checkpoint)
+
+
+def origin_name(source: Source) -> str | None:
+    """The published checkpoint that the weights go back to. An export takes from it what the run does not load."""
+    if isinstance(source, Pretrained):
+        return Origin.at(source.name).name
+    return None if source.checkpoint is None else recorded_origin(read_manifest(source.checkpoint))
+
+
+def recorded_origin(manifest: dict[str, Any]) -> str | None:
+    """Format 1 has only the name that was typed."""
+    model = manifest.get("config", {}).get("model", {})
+    typed = model.get("name") if model.get("pretrained") and not model.get("upcycle") else None
+    return manifest.get("origin", None if typed is None or _checkpoint_in(typed) else typed)
 
 
 def check_expert_count(source: Source, ep: int) -> None:

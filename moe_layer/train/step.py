@@ -142,6 +142,7 @@ class Passes:
             "they need a GPU": world.device.type != "cuda",
             "DeepSpeed's backward cannot be captured": self._config.engine.name != "fsdp",
             "ranks that share a GPU talk through the host": world.size > 1 and dist.get_backend() == "gloo",
+            "its recurrent layers run one document at a time": self._engine.model.restarts is not None,
             "counted dispatch waits for the host": self._layers.waits_for_host,
             "recomputing layers that are not compiled reads the random state": self._layers.checkpointed_eagerly,
         }

@@ -20,9 +20,9 @@ def save_stock(folder, config):
     return model
 
 
-def data_of(job):
+def data_of(job, **settings):
     config = DataConfig(
-        path=str(job.text), document="line", eval_sequences=5, cache_dir=str(job.folder.parent / "cache")
+        path=str(job.text), document="line", eval_sequences=5, cache_dir=str(job.folder.parent / "cache"), **settings
     )
     return Data(config, load_tokenizer(config), seq_len=32, global_batch_size=8, micro_batch_size=8)
 
@@ -32,5 +32,8 @@ def plain_loss(model, batch):
     (micro,) = batch.micro_batches
     lengths = micro.cu_seqlens.diff().tolist()
     documents = zip(micro.input_ids.flatten().split(lengths), micro.labels.flatten().split(lengths), strict=True)
-    sums = [F.cross_entropy(model(ids[None]).logits[0], labels, reduction="sum") for ids, labels in documents]
+    sums = [
+        F.cross_entropy(model(ids[None], use_cache=False).logits[0], labels, reduction="sum")
+        for ids, labels in documents
+    ]
     return sum(sums) / (micro.labels != -100).sum()

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_layer.hf.modeling.blocks import SwappedBlock
+from moe_layer.nn.experts import routed_experts
+from moe_layer.parallel.fsdp import unsharded_additions
 
 _USUAL_NAMES = {
     "gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj", "w1", "w3", "input_linear"),
@@ -21,7 +22,7 @@ _USUAL_NAMES = {
 
 def watch_adapters(model: Any) -> None:
     """PEFT bypasses the hooks of the model that it wraps, so ours goes on the models inside."""
-    inner = [child for child in model.children() if any(isinstance(m, SwappedBlock) for m in child.modules())]
+    inner = [child for child in model.children() if any(routed_experts(child))]
     for child in inner:
         if not isinstance(child, nn.ModuleList):
             child.register_forward_pre_hook(_AdapterCheck(model))
@@ -46,8 +47,13 @@ class _AdapterCheck:
 
 @torch.compiler.disable
 def _check_targets(model: Any, adapter: Any) -> None:
-    blocks = {name: block for name, block in model.named_modules() if isinstance(block, SwappedBlock)}
-    ours = [lora for block in blocks.values() if (lora := getattr(block.experts, "lora", None)) is not None]
+    if added := unsharded_additions(model):
+        raise ValueError(
+            f"{added[0]} was added after the model was sharded, so each rank would train a copy of its own. Call "
+            "get_peft_model before parallelize, or pass lora={...} to hf.from_pretrained"
+        )
+    stacks = {name.replace(".base_layer", ""): experts for name, experts in routed_experts(model)}
+    ours = [experts.lora for experts in stacks.values() if experts.lora is not None]
     if ours and not any(parameter.requires_grad for lora in ours for parameter in lora.parameters()):
         raise ValueError("PEFT has frozen the experts' adapters: call get_peft_model first, and add_lora on its result")
     if ours:
@@ -56,7 +62,7 @@ def _check_targets(model: Any, adapter: Any) -> None:
     trained = [name for name, p in model.named_parameters() if p.requires_grad and ".experts." in name]
     trained += getattr(adapter, "target_parameters", None) or ()
     for tensor, projections in _USUAL_NAMES.items():
-        named = [p for p in projections if any(_matches(targets, f"{block}.experts.0.{p}") for block in blocks)]
+        named = [p for p in projections if any(_matches(targets, f"{stack}.0.{p}") for stack in stacks)]
         if named and not any(name.endswith(tensor) for name in trained):
             raise ValueError(
                 f"the adapter's target_modules name {', '.join(named)}, but the routed experts keep these in one "

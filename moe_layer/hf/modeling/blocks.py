@@ -5,18 +5,19 @@ stock ones. Parameters, names, hooks and `isinstance` checks, on which transform
 its initialisation rest, all stay as they were.
 """
 
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_layer.core.autograd_state import in_backward
 from moe_layer.core.checks import INDICES
 from moe_layer.core.types import Routing
+from moe_layer.hf.modeling.experts import take_over
 from moe_layer.hf.modeling.families import Family
+from moe_layer.hf.modeling.mixing import _blank_instance as _blank_instance  # pickles name it by this module
+from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.config import MoEConfig
-from moe_layer.nn.experts import Experts
 from moe_layer.nn.layer import MoELayer
 from moe_layer.nn.router import Router
 
@@ -95,9 +96,9 @@ class SwappedBlock(MoELayer):
         )
 
 
-def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, input_jitter: float) -> None:
+def swap_block(block: Any, family: Family, config: MoEConfig, logits_index: int, input_jitter: float) -> None:
     """Turns a stock block into a `SwappedBlock`, in place."""
-    router, experts = getattr(block, family.router), block.experts
+    router = getattr(block, family.router)
     mix_in(SwappedRouter, router, selection_bias=family.selection_bias)
     router.selection_bias_key = family.selection_bias or Router.selection_bias_key
     router.logits_index = logits_index
@@ -105,38 +106,9 @@ def adopt(block: Any, family: Family, config: MoEConfig, logits_index: int, inpu
         router.bias = None
     router.configure(config)
 
-    mix_in(Experts, experts)
-    experts.config, experts.lora = config, None
-    if not config.expert_bias:
-        experts.gate_up_proj_bias = experts.down_proj_bias = None
+    take_over(block.experts, config, adopted=False)
 
     mix_in(SwappedBlock, block, router=family.router, shared_expert=family.shared_expert)
     block.config, block.family, block.input_jitter = config, family, input_jitter
     if family.shared_expert is None:
         block.shared_expert = None
-
-
-def mix_in(ours: type[nn.Module], module: nn.Module, **aliases: str | None) -> None:
-    """Puts `ours` in front of the module's class. Each alias is our name for one of the module's own attributes."""
-    renamed = tuple((alias, name) for alias, name in aliases.items() if name is not None and name != alias)
-    module.__class__ = _mixed_class(ours, type(module), renamed)  # type: ignore[arg-type]
-
-
-@functools.cache
-def _mixed_class(ours: type[nn.Module], stock: type[nn.Module], aliases: tuple[tuple[str, str], ...]) -> type:
-    def alias_of(name: str) -> property:
-        return property(lambda self: getattr(self, name))
-
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        if type(self) is not mixed:
-            return object.__reduce_ex__(self, protocol)
-        return _blank_instance, (ours, stock, aliases), self.__getstate__()  # pickle cannot find `mixed` by name
-
-    # The name stays, because wrapping policies and device maps find layers by it.
-    namespace = {alias: alias_of(name) for alias, name in aliases}
-    mixed = type(stock.__name__, (ours, stock), {**namespace, "__reduce_ex__": reduce, "__module__": __name__})
-    return mixed
-
-
-def _blank_instance(*recipe: Any) -> nn.Module:
-    return object.__new__(_mixed_class(*recipe))

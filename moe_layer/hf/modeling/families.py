@@ -1,7 +1,11 @@
-"""What each family's MoE block computes, as data. Sizes, layouts and the activation are read off the block itself."""
+"""What each family's MoE block computes, as data: its entry. Sizes, layouts and the activation are read off the block.
+
+An entry is written from the family's code, never inferred: routers of one shape compute different things.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -25,6 +29,7 @@ class Family:
     input_jitter: str | None = None
     also_returns: str | None = None
     flattens: bool = False
+    when: Mapping[str, Any] = field(default_factory=dict)  # attributes of the block or its children, by path
 
     def __post_init__(self) -> None:
         for name in (*self.fixed, *self.options):
@@ -52,18 +57,55 @@ _DEEPSEEK = Family(
     selection_bias="e_score_correction_bias",
     shared_expert="shared_experts",
 )
+_RENORMALISED = Family(fixed={"renormalize": True})
+_MIXTRAL = replace(_RENORMALISED, input_jitter="jitter_noise")
+_GRANITE = Family(router="router", fixed={"score_before_topk": False})
+_COHERE_ROUTERS = {
+    "softmax": Family(fixed={"score_before_topk": False}),
+    "sigmoid": replace(_QWEN3, fixed={"score": "sigmoid", "score_before_topk": False}),
+}
+# Where it averages its shared and routed experts, it keeps its own router.
+_COHERE = tuple(
+    replace(family, shared_expert=shared, when={"gate.expert_selection_fn": score, **when})
+    for score, family in _COHERE_ROUTERS.items()
+    for shared, when in (
+        (None, {"num_shared_experts": 0}),
+        ("shared_experts", {"shared_expert_combination_strategy": "sum"}),
+    )
+)
 
 # Keyed by the name of the block's class, so that no model's code is imported before it is used.
-_FAMILIES: dict[str | type[nn.Module], Family] = {
+_FAMILIES: dict[str | type[nn.Module], Family | tuple[Family, ...]] = {
     "Qwen3MoeSparseMoeBlock": _QWEN3,
+    "Qwen3OmniMoeThinkerTextSparseMoeBlock": _QWEN3,
     "OlmoeSparseMoeBlock": _QWEN3,
+    "FlexOlmoSparseMoeBlock": _QWEN3,
+    "MellumSparseMoeBlock": _QWEN3,
+    "Qwen3VLMoeTextSparseMoeBlock": _RENORMALISED,
     "Qwen2MoeSparseMoeBlock": _QWEN2,
     "Qwen3NextSparseMoeBlock": _QWEN2,
+    "Qwen3OmniMoeTalkerTextSparseMoeBlock": _QWEN2,
+    "Qwen4MoeTextSparseMoeBlock": _QWEN2,
     "Qwen3_5MoeSparseMoeBlock": replace(_QWEN2, options={}, fixed={"renormalize": True}),
-    "MixtralSparseMoeBlock": Family(fixed={"renormalize": True}, input_jitter="jitter_noise"),
+    "MixtralSparseMoeBlock": _MIXTRAL,
+    "MiniMaxSparseMoeBlock": _MIXTRAL,
     "DeepseekV3MoE": _DEEPSEEK,
+    "DeepseekV32MoE": _DEEPSEEK,
+    "Dots1MoE": _DEEPSEEK,
+    "Dots3NoteTextMoE": _DEEPSEEK,
+    "ExaoneMoeSparseMoEBlock": _DEEPSEEK,
     "Glm4MoeMoE": _DEEPSEEK,
-    "GraniteMoeMoE": Family(router="router", fixed={"score_before_topk": False}),
+    "Glm4MoeLiteMoE": _DEEPSEEK,
+    "Glm4vMoeTextMoE": _DEEPSEEK,
+    "GlmMoeDsaMoE": _DEEPSEEK,
+    "KimiLinearMoE": _DEEPSEEK,
+    "MiniCPM5MoeMoE": _DEEPSEEK,
+    "SolarOpenMoE": _DEEPSEEK,
+    "GraniteMoeMoE": _GRANITE,
+    "GraniteMoeSWAMoE": _GRANITE,
+    "GraniteMoeHybridMoE": _GRANITE,
+    "GraniteMoeSharedMoE": _GRANITE,
+    "Cohere2MoeSparseMoeBlock": _COHERE,
     "GptOssMLP": Family(router="router", fixed={"score_before_topk": False}, also_returns="weights"),
     "Llama4TextMoe": Family(
         router="router",
@@ -88,7 +130,9 @@ def register_family(
     also_returns: str | None = None,
     flattens: bool = False,
 ) -> None:
-    """Teaches `swap` another kind of MoE block. Its `experts` child must hold `gate_up_proj` and `down_proj`.
+    """Adds an entry, so that `swap` gives another kind of MoE block our router and our balancing.
+
+    The block's `experts` child must be on transformers' experts interface, or hold `gate_up_proj` and `down_proj`.
 
     Args:
         block: the block's class, or its name. Subclasses do not match: they may compute something else.
@@ -119,4 +163,8 @@ def register_family(
 
 
 def family_of(module: nn.Module) -> Family | None:
-    return _FAMILIES.get(type(module)) or _FAMILIES.get(type(module).__name__)
+    entry = _FAMILIES.get(type(module)) or _FAMILIES.get(type(module).__name__) or ()
+    for family in entry if isinstance(entry, tuple) else (entry,):
+        if all(attrgetter(path)(module) == value for path, value in family.when.items()):
+            return family
+    return None

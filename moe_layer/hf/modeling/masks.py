@@ -1,10 +1,12 @@
-"""Carries the padding mask from the model's arguments to its MoE blocks, which transformers calls without it.
+"""Carries the padding mask, and a replayed routing, to a model's MoE blocks, which transformers calls without them.
 
-The mask travels as a keyword argument, so activation checkpointing replays it with the rest of a layer's inputs,
+Each travels as a keyword argument, so activation checkpointing replays it with the rest of a layer's inputs,
 however many forwards have run since.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,15 +14,27 @@ from torch import Tensor, nn
 
 from moe_layer.core.checks import require
 from moe_layer.core.tracing import call_with_temporary_assignments
-from moe_layer.hf.modeling.blocks import SwappedBlock, mix_in
+from moe_layer.hf.modeling.blocks import SwappedBlock
+from moe_layer.hf.modeling.mixing import mix_in
+from moe_layer.nn.adopted import AdoptedExperts
+from moe_layer.nn.router import Router
 
 
 class _LendsMask(nn.Module):
     """Goes in front of a decoder layer's class."""
 
-    moe_blocks: tuple[SwappedBlock, ...]
+    moe_blocks: tuple[SwappedBlock | AdoptedExperts, ...]
 
-    def forward(self, *args: Any, moe_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        *args: Any,
+        moe_mask: Tensor | None = None,
+        moe_replayed: dict[Router, Tensor] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if moe_replayed is not None:
+            with _replaying(moe_replayed):
+                return _LendsMask.forward(self, *args, moe_mask=moe_mask, **kwargs)
         if not torch.compiler.is_compiling():  # a guard on it would compile every layer twice
             for block in self.moe_blocks:
                 block.was_masked = moe_mask is not None
@@ -39,6 +53,26 @@ class _LendsMask(nn.Module):
                 block.padding_mask = None
 
 
+@contextmanager
+def _replaying(replayed: dict[Router, Tensor]) -> Iterator[None]:
+    """Also when a layer is recomputed after `replay_routing` has ended."""
+    before = {router: router.replayed for router in replayed}
+    for router, expert_ids in replayed.items():
+        router.replayed = expert_ids
+    try:
+        yield
+    finally:
+        for router, earlier in before.items():
+            router.replayed, router.was_replayed = earlier, False
+
+
+def _pass_replayed_routing(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return None
+    routers = [module for module in model.moe_routers if module.replayed is not None]  # type: ignore[union-attr]
+    return (args, {**kwargs, "moe_replayed": {router: router.replayed for router in routers}}) if routers else None
+
+
 class _MaskFromArguments:
     """A forward pre-hook for the model that calls the decoder layers."""
 
@@ -46,6 +80,11 @@ class _MaskFromArguments:
         self.argument_names = tuple(inspect.signature(type(model).forward).parameters)[1:]
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "routing" in kwargs:
+            raise ValueError(
+                "a transformers model does not pass routing= on to its MoE layers: run it within "
+                "`with moe_layer.replay_routing(model, routing):`"
+            )
         given = {**dict(zip(self.argument_names, args, strict=False)), **kwargs}
         inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if inputs is None or kwargs.get("moe_mask", True) is None:  # an explicit None means "no mask"
@@ -72,7 +111,9 @@ def connect_mask(model: nn.Module) -> None:
         layer.moe_blocks = _blocks_in(layer)  # type: ignore[assignment]
     if layers:
         model.register_forward_pre_hook(_MaskFromArguments(model), with_kwargs=True)
+        model.moe_routers = tuple(m for m in model.modules() if isinstance(m, Router))  # type: ignore[assignment]
+        model.register_forward_pre_hook(_pass_replayed_routing, with_kwargs=True)
 
 
-def _blocks_in(module: nn.Module) -> tuple[SwappedBlock, ...]:
-    return tuple(block for block in module.modules() if isinstance(block, SwappedBlock))
+def _blocks_in(module: nn.Module) -> tuple[SwappedBlock | AdoptedExperts, ...]:
+    return tuple(block for block in module.modules() if isinstance(block, SwappedBlock | AdoptedExperts))

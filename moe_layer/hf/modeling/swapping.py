@@ -1,4 +1,4 @@
-"""`swap`: every MoE block of a transformers model becomes our layer."""
+"""`swap`: every MoE block of a transformers model gets our experts, and our router if its family has an entry."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -8,26 +8,36 @@ from transformers import PreTrainedModel
 
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.hf.internals import recorded_logits_index
-from moe_layer.hf.modeling.blocks import SwappedBlock, adopt
-from moe_layer.hf.modeling.describe import routing_fields, stored_fields
+from moe_layer.hf.modeling.blocks import SwappedBlock, swap_block
+from moe_layer.hf.modeling.describe import adopted_fields, routing_fields, stored_fields
+from moe_layer.hf.modeling.experts import is_fused, is_on_interface, take_over
 from moe_layer.hf.modeling.families import CONFIG_FIELDS, Family, family_of
 from moe_layer.hf.modeling.masks import connect_mask
 from moe_layer.hf.modeling.training import prepare_for_training
+from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.experts import Experts
 from moe_layer.nn.layer import MoELayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# What can be set without an entry: options that do not concern the router, and balancing that is switched off.
+ADOPTED_OPTIONS = ("skip_padding", "capacity_factor", "init_std", "backend", "fp8", "aux_loss_scope")
+_OFF_AT_ZERO = ("aux_loss_weight", "z_loss_weight", "bias_update_rate")
+
 
 class _Plan(NamedTuple):
-    block: nn.Module
+    block: Any
+    experts: Any
     owner: PreTrainedModel | None
-    family: Family
+    family: Family | None  # None: the experts are adopted, and the block stays as it is
     config: MoEConfig
 
 
 def swap(model: Model, **overrides: Any) -> Model:
-    """Turns each MoE block into a `MoELayer` on the same Parameter objects, in place, and returns `model`.
+    """Puts our experts into each MoE block, on the same Parameter objects, in place, and returns `model`.
+
+    A block of a family with an entry becomes a `MoELayer`, router and all. Any other keeps its own router.
 
     Keywords override `MoEConfig` fields; without any, no output and no gradient changes. Those that the model's
     config can hold, such as `top_k`, are written to it too. If any block cannot be swapped, none is.
@@ -35,19 +45,19 @@ def swap(model: Model, **overrides: Any) -> Model:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
     for key in overrides:
         require_one_of("a keyword of swap", key, CONFIG_FIELDS)
-    plans = [
-        _plan(name or type(module).__name__, module, owner, family, overrides)
-        for name, module, owner in modules_with_owners(model)
-        if (family := family_of(module)) is not None and not isinstance(module, MoELayer)
-    ]
-    _check_complete(model, [plan.block for plan in plans])
+    plans = {plan.block if plan.family else plan.experts: plan for plan in _plans(model, overrides)}.values()
+    _check_complete(model, [plan.experts for plan in plans])
 
-    for block, owner, family, config in plans:
+    for block, experts, owner, family, config in plans:
+        if family is None:
+            take_over(experts, config, adopted=True)
+            continue
+        model_config = _model_config(experts, owner)
         jitter = getattr(block, family.input_jitter) if family.input_jitter and "jitter" not in overrides else 0.0
-        adopt(block, family, config, recorded_logits_index(owner, getattr(block, family.router)), jitter)
+        swap_block(block, family, config, recorded_logits_index(owner, getattr(block, family.router)), jitter)
         for key, attribute in family.config_attributes.items():
             if key in overrides and owner is not None:
-                setattr(owner.config, attribute, _as_stored(config, key))
+                setattr(model_config, attribute, _as_stored(config, key))
     for owner in {plan.owner for plan in plans} - {None}:
         connect_mask(owner)  # type: ignore[arg-type]
     prepare_for_training(model)
@@ -64,17 +74,59 @@ def modules_with_owners(
         yield from modules_with_owners(child, f"{name}.{child_name}" if name else child_name, owner)
 
 
-def _plan(name: str, block: Any, owner: PreTrainedModel | None, family: Family, overrides: dict[str, Any]) -> _Plan:
-    stored = stored_fields(name, block, family)
+def _plans(model: nn.Module, overrides: dict[str, Any]) -> Iterator[_Plan]:
+    for name, block, owner in modules_with_owners(model):
+        name = name or type(block).__name__
+        if isinstance(block, MoELayer):
+            continue
+        if (family := family_of(block)) is not None:
+            stored = stored_fields(name, block, family)
+            routing = routing_fields(name, block, family, _model_config(block.experts, owner))
+            yield _plan(block, block.experts, owner, family, routing | stored, stored, overrides)
+            continue
+        for experts in block.children():
+            if is_on_interface(experts) and not isinstance(experts, Experts):
+                if hasattr(block, "get_base_layer"):
+                    raise ValueError(f"cannot swap {name}, which has adapters: call hf.swap before get_peft_model")
+                stored = adopted_fields(name, block, experts)
+                _check_needs_no_entry(block, stored, overrides)
+                yield _plan(block, experts, owner, None, stored, stored, overrides)
+
+
+def _plan(
+    block: nn.Module,
+    experts: nn.Module,
+    owner: PreTrainedModel | None,
+    family: Family | None,
+    fields: dict[str, Any],
+    stored: dict[str, Any],
+    overrides: dict[str, Any],
+) -> _Plan:
     for key in sorted(stored.keys() & overrides.keys()):
         require(overrides[key] == stored[key], key, f"{stored[key]!r}, as the model was built", overrides[key])
-    model_config = getattr(block.experts, "config", None) if owner is None else owner.config
+    if not is_fused(experts):
+        require(not overrides.get("fp8"), "fp8", f"False for {type(experts).__name__}, which we run unfused", True)
     defaults = {
         "skip_padding": False,  # stock blocks give padding an output too
-        "init_std": getattr(model_config, "initializer_range", None) or MoEConfig.init_std,
+        "init_std": getattr(_model_config(experts, owner), "initializer_range", None) or MoEConfig.init_std,
     }
-    fields = {**defaults, **routing_fields(name, block, family, model_config), **stored, **overrides}
-    return _Plan(block, owner, family, MoEConfig(**fields))
+    return _Plan(block, experts, owner, family, MoEConfig(**defaults | fields | overrides))
+
+
+def _model_config(experts: nn.Module, owner: PreTrainedModel | None) -> Any:
+    return getattr(experts, "config", None) or getattr(owner, "config", None)
+
+
+def _check_needs_no_entry(block: nn.Module, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
+    name = type(block).__name__
+    if "top_k" not in stored and "top_k" not in overrides:
+        raise ValueError(f"cannot tell how many experts a token of {name} visits: pass that number as top_k")
+    for key, value in overrides.items():
+        if key not in (*ADOPTED_OPTIONS, *stored, "top_k") and not (key in _OFF_AT_ZERO and value == 0):
+            raise ValueError(
+                f"{key}={value!r} needs our router, and {name} keeps its own, because no entry describes it. Leave "
+                f"{key} out, or add an entry with hf.register_family"
+            )
 
 
 def _as_stored(config: MoEConfig, key: str) -> Any:
@@ -84,20 +136,21 @@ def _as_stored(config: MoEConfig, key: str) -> Any:
     return float(config.routing_scale) if key == "routing_scale" else getattr(config, key)
 
 
-def _check_complete(model: nn.Module, blocks: list[nn.Module]) -> None:
+def _check_complete(model: nn.Module, planned: list[nn.Module]) -> None:
     unknown = {
         type(module).__name__
         for module in model.modules()
-        if isinstance(getattr(module, "experts", None), nn.Module)
+        if isinstance(experts := getattr(module, "experts", None), nn.Module)
         and not isinstance(module, MoELayer)
-        and family_of(module) is None
+        and not isinstance(experts, Experts)
+        and experts not in planned
     }
+    if any(isinstance(module, SwappedBlock | AdoptedExperts) for module in model.modules()):
+        raise ValueError(f"nothing to swap: this {type(model).__name__} is already swapped")
     if unknown:
         raise ValueError(
-            f"cannot swap {', '.join(sorted(unknown))}: no family describes it. Add one with hf.register_family, or "
-            'load the model with experts_implementation="moe_layer" instead of swapping it'
+            f"cannot swap {', '.join(sorted(unknown))}: its experts are not on transformers' experts interface, or "
+            "are quantised, and no entry describes it (see hf.register_family)"
         )
-    if any(isinstance(module, SwappedBlock) for module in model.modules()):
-        raise ValueError(f"nothing to swap: this {type(model).__name__} is already swapped")
-    if not blocks:
+    if not planned:
         raise ValueError(f"nothing to swap: {type(model).__name__} has no MoE block. For a dense model use hf.upcycle")

@@ -1,7 +1,8 @@
 """Lets a swapped model train in a script that knows nothing of it: `labels=`, `Trainer`, PEFT."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,31 +12,39 @@ from transformers import PreTrainedModel
 from moe_layer.hf.internals import save_under_state_dict_keys
 from moe_layer.hf.modeling.adapters import watch_adapters
 from moe_layer.hf.modeling.blocks import SwappedBlock
+from moe_layer.hf.trainers.hooks import install
 from moe_layer.nn.balance import with_aux_loss
+from moe_layer.nn.experts import routed_experts
+
+_caller_adds_aux_loss = ContextVar("caller_adds_aux_loss", default=False)
 
 
 def prepare_for_training(model: nn.Module) -> None:
-    needs_updates = False
+    install()
     for holder in model.modules():
-        if not isinstance(holder, PreTrainedModel):
+        if not isinstance(holder, PreTrainedModel) or not any(routed_experts(holder)):
             continue
-        blocks = [block for block in holder.modules() if isinstance(block, SwappedBlock)]
-        if not blocks:
-            continue
-        config = blocks[0].config
         save_under_state_dict_keys(holder)
         watch_adapters(holder)
+        if not (blocks := [block for block in holder.modules() if isinstance(block, SwappedBlock)]):
+            continue
+        config = blocks[0].config
         if hasattr(holder, "num_experts_per_tok"):
             holder.num_experts_per_tok = config.top_k  # transformers' auxiliary loss reads it
         if config.has_aux_loss and getattr(holder, "loss_type", None) is not None:
             holder.loss_function = _LossWithAux(holder.loss_function, blocks)
         if config.aux_loss_weight > 0:
             _silence_stock_aux_loss(holder)
-        needs_updates |= blocks[0].router.state.needs_updates
-    if needs_updates or "transformers.trainer" in sys.modules:
-        from moe_layer.hf.modeling.callback import install  # imports Trainer, which is slow
 
-        install()
+
+@contextmanager
+def aux_loss_is_the_callers() -> Iterator[None]:
+    """Within the block, `labels=` gives the task's loss alone."""
+    token = _caller_adds_aux_loss.set(True)
+    try:
+        yield
+    finally:
+        _caller_adds_aux_loss.reset(token)
 
 
 class _LossWithAux:
@@ -47,7 +56,7 @@ class _LossWithAux:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = self.loss_function(*args, **kwargs)
-        if not loss.requires_grad:
+        if not loss.requires_grad or (not torch.compiler.is_compiling() and _caller_adds_aux_loss.get()):
             return loss
         weight: float | Tensor = 1.0
         if kwargs.get("num_items_in_batch") is not None:

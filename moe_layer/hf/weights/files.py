@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.formats import FORMATS, SCALE_DTYPES, Format, format_named, variant_name
+from moe_layer.hf.weights.conversions import Conversion
 from moe_layer.hf.weights.pieces import Box, Piece
 from moe_layer.hf.weights.schemes import UNUSED_SUFFIXES, Scheme, stored_scheme
 from moe_layer.hf.weights.tensor_files import FLOAT_NAMES, TensorFiles, find_file
@@ -22,6 +23,7 @@ class WeightFiles:
         self.tensors = TensorFiles(name, revision)
         self.file_of = dict(self.tensors.file_of)
         self.quantised: dict[str, QuantisedMatrix] = {}
+        self._converted: tuple[Conversion | None, dict[str, Tensor]] = None, {}  # the latest
         if scheme is None:
             return
         # Where codes have the weight's own key, only their scales give them away.
@@ -37,7 +39,13 @@ class WeightFiles:
 
     def check(self, piece: Piece) -> None:
         """From the headers alone."""
-        key, shape = piece.stored_key, piece.stored_shape
+        for key in piece.stored_keys:
+            self._check(key, piece.stored_shape if piece.conversion is None else self.plain_shape(key))
+
+    def plain_shape(self, key: str) -> tuple[int, ...]:
+        return self.quantised[key].plain_shape if key in self.quantised else self.tensors.header(key).shape
+
+    def _check(self, key: str, shape: tuple[int, ...]) -> None:
         if key in self.quantised:
             self.quantised[key].check(shape)
             return
@@ -51,15 +59,28 @@ class WeightFiles:
 
     def read(self, piece: Piece, box: Box, *, into: Tensor) -> None:
         """`box` is in the model's tensor. Quantised values are widened."""
-        self.check(piece)
-        key, index = piece.stored_key, piece.index_of(box)
-        if key in self.quantised:
-            values = self.quantised[key].widened(piece.stored_shape, index)
-        else:
-            values = self.tensors.values(key, index)
+        key, values = piece.stored_key, self.values(piece, box)
         if into.is_floating_point() and not values.is_floating_point():
             raise ValueError(f"{key} is quantised ({values.dtype}) in {self.name}, and has no scales")
         into.copy_(values)
+
+    def values(self, piece: Piece, box: Box) -> Tensor:
+        self.check(piece)
+        if piece.conversion is None:
+            return self.stored_values(piece.stored_key, piece.stored_shape, piece.index_of(box))
+        if self._converted[0] is not piece.conversion:
+            self._converted = None, {}
+            self._converted = piece.conversion, piece.conversion.to_model(self._whole)
+        if (whole := self._converted[1][piece.key]).shape != piece.box.shape:
+            raise ValueError(f"{self.name} makes {piece.key} of shape {list(whole.shape)}, not {list(piece.box.shape)}")
+        return whole[piece.index_of(box)]
+
+    def stored_values(self, key: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        return self.quantised[key].widened(shape, index) if key in self.quantised else self.tensors.values(key, index)
+
+    def _whole(self, key: str) -> Tensor:
+        shape = self.plain_shape(key)
+        return self.stored_values(key, shape, tuple(slice(0, size) for size in shape))
 
 
 class QuantisedMatrix:
@@ -78,6 +99,14 @@ class QuantisedMatrix:
         usual = FORMATS[self.scheme.format]
         scale = FLOAT_NAMES.get(self.files.header(self.keys[1]).dtype) if usual.code == "int4" else None
         return variant_name(self.scheme.format, self.scheme.block[1] or usual.group, scale or usual.scale)
+
+    @property
+    def plain_shape(self) -> tuple[int, ...]:
+        """As far as the codes tell."""
+        header = self.files.header(self.keys[0])
+        *rows, words = header.shape
+        words *= rows.pop() if self.scheme.codes == "_blocks" else 1
+        return self._oriented((*rows, words * (32 if header.dtype == "I32" else 8) // FORMATS[self.scheme.format].bits))
 
     def check(self, shape: tuple[int, ...]) -> None:
         scheme, (codes, scales, *outer) = self.scheme, self.keys

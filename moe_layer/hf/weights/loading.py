@@ -17,6 +17,7 @@ from moe_layer.core.checks import FLOATS, require_one_of
 from moe_layer.hf.internals import initialise_module, may_go_unused
 from moe_layer.hf.modeling.swapping import swap
 from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.origin import Origin, name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.packing import Packing
 from moe_layer.hf.weights.pieces import Box, Piece, distinct_keys, locate
 from moe_layer.hf.weights.skeleton import Share, allocate, shares, skeleton, split_options
@@ -65,6 +66,8 @@ def from_pretrained(
         files = WeightFiles(name_or_folder, revision)
         model = skeleton(model_class, config, dtype=dtype or config.dtype, attn_implementation=attn_implementation)
         model.name_or_path = model.config.name_or_path = str(name_or_folder)
+        remember_origin(model, Origin.at(name_or_folder, revision))
+        name_adapters_as_in(config, model)
         heads = _new_heads(swap(model, **overrides), files)
         pieces = checked_pieces(model, files, heads)
         packing = Packing(model, files, pieces, quantize)
@@ -149,7 +152,7 @@ def checked_pieces(model: PreTrainedModel, files: WeightFiles, heads: Collection
             raise ValueError(f"{files.name} holds {filled} values for {keys[0]}, and {type(model).__name__} has {size}")
         pieces += found
 
-    placed = {piece.stored_key for piece in located}
+    placed = {key for piece in located for key in piece.stored_keys}
     if unused := [key for key in files.file_of if key not in placed and not may_go_unused(model, key)]:
         warnings.warn(f"{type(model).__name__} has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=3)
     return pieces

@@ -14,7 +14,7 @@ from moe_layer.hf.weights.pieces import Box, Piece
 from moe_layer.hf.weights.schemes import Scheme
 from moe_layer.hf.weights.tensor_files import FLOAT_NAMES
 from moe_layer.nn.experts import Experts, routed_experts
-from moe_layer.nn.packed import MATRICES, pack_experts
+from moe_layer.nn.packed import pack_experts
 from moe_layer.ops.packed import dequantise, quantise_nf4
 
 
@@ -40,10 +40,10 @@ class Packing:
         self.matrices: dict[str, _Matrix] = {}
         by_key = defaultdict(list)
         for piece in pieces:
-            by_key[piece.key].append(piece.stored_key)
+            by_key[piece.key].append(piece)
         for name, experts in routed_experts(model):
-            keys = [f"{name}.{matrix}" for matrix in MATRICES]
-            if format := self._format_of(experts, [stored for key in keys for stored in by_key[key]]):
+            keys = [f"{name}.{matrix}" for matrix in experts.matrix_names]
+            if format := self._format_of(experts, [piece for key in keys for piece in by_key[key]]):
                 self.formats[experts] = format
                 self.matrices |= dict.fromkeys(keys, _Matrix(format, experts.config.transposed))
 
@@ -73,9 +73,7 @@ class Packing:
             require(matrix.format == format, matrix.keys[1], "of the dtype of its layer's other scales", matrix.format)
             parts = matrix.rows(piece.stored_shape, rows.within(whole)[piece.one_expert : 2])
         else:
-            values = self.files.tensors.values(piece.stored_key, piece.index_of(self.rows_of(piece.key, rows))).to(
-                device
-            )
+            values = self.files.values(piece, self.rows_of(piece.key, rows)).to(device)
             parts = quantise_nf4(format_named(format), values.mT if transposed else values)
         return [part.reshape(*rows.shape[:2], -1) for part in parts]
 
@@ -86,8 +84,9 @@ class Packing:
         values = values[..., rows.ranges[2].start : rows.ranges[2].stop]
         return values.mT if transposed else values
 
-    def _format_of(self, experts: Experts, stored_keys: list[str]) -> str | None:
+    def _format_of(self, experts: Experts, pieces: list[Piece]) -> str | None:
         files, scheme = self.files, self.files.scheme
+        stored_keys = [key for piece in pieces for key in piece.stored_keys]
         if self.quantize is not None:
             dtype = files.tensors.header(stored_keys[0]).dtype
             scale = FLOAT_NAMES[dtype] if dtype in ("BF16", "F16") else "float32"
@@ -97,7 +96,7 @@ class Packing:
             return None
         if plain := [key for key in stored_keys if key not in files.quantised]:
             raise ValueError(f"{quantised[0]} is quantised in {files.name}, and {plain[0]}{scheme.scales} is missing")
-        if experts.config.transposed != scheme.transposed:
+        if experts.config.transposed != scheme.transposed or any(piece.conversion for piece in pieces):
             raise ValueError(
                 f"{quantised[0]} is quantised in a layout that {type(experts).__name__} cannot hold packed"
             )

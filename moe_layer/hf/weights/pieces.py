@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_layer.hf.internals import destinations
+from moe_layer.hf.weights.conversions import Conversion, destinations
 
 CHUNK_ELEMENTS = 2**22  # moved at a time
 
@@ -62,12 +62,17 @@ Fetch = Callable[[str, Box], Tensor]
 
 
 class Piece(NamedTuple):
-    """One tensor of a safetensors file."""
+    """One tensor of a safetensors file, or one of the model's that a `conversion` makes of several."""
 
     stored_key: str
     key: str  # in the state dict
     box: Box
     one_expert: bool  # then the file leaves out the first axis
+    conversion: Conversion | None = None  # then `stored_key` is its first input
+
+    @property
+    def stored_keys(self) -> list[str]:
+        return [self.stored_key] if self.conversion is None else list(self.conversion.patterns)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -82,8 +87,11 @@ def locate(model: PreTrainedModel, stored_keys: Iterable[str]) -> list[Piece]:
     """Where each stored tensor lies in `model`, an unsharded one. Those that have no place are left out."""
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
     pieces = []
-    for stored_key, (key, expert, part, parts) in destinations(model, stored_keys).items():
-        if key not in shapes:
+    for stored_key, (key, expert, part, parts, conversion) in destinations(model, stored_keys).items():
+        if conversion is not None and stored_key == next(iter(conversion.patterns)):
+            made = [each for each in conversion.keys if each in shapes]
+            pieces += [Piece(stored_key, each, Box.whole(shapes[each]), False, conversion) for each in made]
+        if key not in shapes or conversion is not None:
             continue
         box = Box.whole(shapes[key])
         if expert is not None:

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.hf.internals import build
@@ -47,6 +54,12 @@ def skeleton(model_class: type | None, config: PreTrainedConfig, **options: Any)
         vars(part).pop("quantization_config", None)  # it describes the files, and nothing that is written from here
     with torch.device("meta"):
         return build(model_class, config, **{k: v for k, v in options.items() if v is not None})
+
+
+def language_model_class(config: PreTrainedConfig) -> type:
+    """Some multimodal families have no class for their language model alone."""
+    alone = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForCausalLM if alone else AutoModelForImageTextToText
 
 
 def split_options(options: dict[str, Any], ep_size: int | None) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -5,13 +5,13 @@ from torch import Tensor, nn
 
 from moe_layer.core.formats import format_named
 from moe_layer.hf.weights.pieces import Box, Fetch
-from moe_layer.nn.packed import MATRICES, float_dtype, matrix_shape, packed_experts, plain_shape
+from moe_layer.nn.packed import float_dtype, matrix_shape, packed_experts, plain_shape
 from moe_layer.ops.packed import dequantise
 
 
 def widened(model: nn.Module, tensors: dict[str, Tensor], fetch: Fetch) -> tuple[dict[str, Tensor], Fetch]:
     """Takes and returns meta tensors by key, with their `Fetch`. Only the rows that are asked for are ever widened."""
-    packed = {f"{name}.{matrix}": (e, matrix) for name, e in packed_experts(model).items() for matrix in MATRICES}
+    packed = {f"{name}.{key}": (e, key) for name, e in packed_experts(model).items() for key in e.matrix_names}
     if not packed:
         return tensors, fetch
     dtype, plain = float_dtype(model), dict(tensors)

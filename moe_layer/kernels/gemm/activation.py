@@ -18,15 +18,34 @@ def activate(gate, up, PLAN: tl.constexpr):
         rectified = tl.where(gate < 0, 0.0, gate)
         value, by_gate, by_up = rectified * rectified, 2 * rectified, rectified
     elif PLAN.activation == "clamped_swiglu":
-        gate_clamped, up_clamped = gate > PLAN.limit, tl.abs(up) > PLAN.limit
+        gate_clamped = gate > PLAN.limit
         gate = tl.where(gate_clamped, PLAN.limit, gate)
-        up = tl.where(up_clamped, tl.where(up > 0, PLAN.limit, -PLAN.limit), up) + 1
         opened, slope = _times_sigmoid(gate, gate * _CLAMPED_SLOPE, _CLAMPED_SLOPE, PLAN)
-        value, by_gate, by_up = opened * up, tl.where(gate_clamped, 0.0, slope * up), tl.where(up_clamped, 0.0, opened)
+        value, by_gate, by_up = _times_clamped_up(opened, slope, gate_clamped, up, 1, PLAN)
+    elif PLAN.activation == "preclamped_swiglu":
+        gate_clamped = gate > PLAN.limit
+        gate = tl.where(gate_clamped, PLAN.limit, gate)
+        opened, slope = _times_sigmoid(gate, gate, 1.0, PLAN)
+        value, by_gate, by_up = _times_clamped_up(opened, slope, gate_clamped, up, 0, PLAN)
+    elif PLAN.activation == "postclamped_swiglu":
+        opened, slope = _times_sigmoid(gate, gate, 1.0, PLAN)
+        gate_clamped = opened > PLAN.limit
+        opened = tl.where(gate_clamped, PLAN.limit, opened)
+        value, by_gate, by_up = _times_clamped_up(opened, slope, gate_clamped, up, 0, PLAN)
     else:
         opened, slope = _gate_function(gate, PLAN)
         value, by_gate, by_up = opened * up, slope * up, opened
     return value, by_gate, by_up
+
+
+@triton.jit
+def _times_clamped_up(opened, slope, gate_clamped, up, SHIFT: tl.constexpr, PLAN: tl.constexpr):
+    """opened · (clamp(up) + SHIFT) and its two derivatives, where `slope` is that of `opened` before its clamp."""
+    up_clamped = tl.abs(up) > PLAN.limit
+    up = tl.where(up_clamped, tl.where(up > 0, PLAN.limit, -PLAN.limit), up)
+    if SHIFT:
+        up += SHIFT
+    return opened * up, tl.where(gate_clamped, 0.0, slope * up), tl.where(up_clamped, 0.0, opened)
 
 
 @triton.jit

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from moe_layer.hf.internals import attention_implementation
 from moe_layer.train.attention.softmax import attend
 from moe_layer.train.attention.spans import Spans, spans_of
 
@@ -22,9 +24,14 @@ _position_ids: ContextVar[Tensor] = ContextVar("position_ids")
 
 def keep_documents_apart(model: Any) -> None:
     """From now on the model runs only within `packed_rows`."""
-    model.set_attn_implementation(PACKED)
-    if model.config.get_text_config()._attn_implementation != PACKED:
+    text = model.config.get_text_config()
+    parts = [name for name in model.config.sub_configs if getattr(model.config, name) is text]
+    model.set_attn_implementation(dict.fromkeys(parts, PACKED) or PACKED)  # a tower keeps its own
+    if attention_implementation(text) != PACKED:
         raise ValueError(f"{type(model).__name__} does not use transformers' attention interface, which packing needs")
+    for module in model.modules():
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            module.attn_temperature_tuning, module.scales_by_position = False, True
 
 
 @contextmanager
@@ -57,8 +64,17 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if getattr(module, "scales_by_position", False):
+        query = _with_llama4_temperature(module, query, attention_mask)
     out = attend(query, key, value, attention_mask, scale=scaling, sinks=s_aux, softcap=softcap, dropout=dropout)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _with_llama4_temperature(module: Any, query: Tensor, spans: Spans) -> Tensor:
+    """transformers counts its positions from the start of the row. These layers see the whole of each document."""
+    positions = torch.arange(query.shape[2], device=query.device) - spans.starts
+    temperature = ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+    return (query * temperature[:, None, :, None]).to(query.dtype)
 
 
 AttentionInterface.register(PACKED, _attention)

@@ -23,6 +23,7 @@ class DataConfig:
     encoding: str | None = None  # None: UTF-8, UTF-16 or UTF-32, told apart by the first bytes
     tokenizer: str | None = None  # a hub name, a folder or "bytes"; None: the model's
     chat_template: str | None = None  # a Jinja file, in place of the tokenizer's template
+    pack: bool | None = None  # several documents in a row; None: if the model can keep them apart
     eval_path: str | None = None  # held-out files, in place of a share of the training data
     eval_fraction: float = 0.02  # 0 holds nothing out
     eval_sequences: int = 256  # at most

@@ -64,7 +64,7 @@ class Data:
                     f"the tokenizer gives id {largest:,}, but the model's vocabulary has {vocab_size:,} entries; "
                     "set data.tokenizer to the model's own"
                 )
-            return Sequences(corpus, seq_len)
+            return Sequences(corpus, seq_len, packs=config.pack is not False)
 
         self._training = prepare(source)
         self._evaluation = prepare(eval_source) if eval_source else self._training

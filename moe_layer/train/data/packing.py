@@ -28,9 +28,9 @@ class Piece(NamedTuple):
 class Sequences:
     """Text fills every sequence, and is cut where one ends. A conversation stays whole if it fits in one."""
 
-    def __init__(self, corpus: Corpus, seq_len: int) -> None:
-        folder = corpus.folder / f"sequences-{seq_len}"
-        facts = build_once(folder, lambda partial: _write(corpus, seq_len, partial), on_wait=lambda: None)
+    def __init__(self, corpus: Corpus, seq_len: int, *, packs: bool = True) -> None:
+        folder = corpus.folder / f"sequences-{seq_len}{'' if packs else '-unpacked'}"
+        facts = build_once(folder, lambda partial: _write(corpus, seq_len, packs, partial), on_wait=lambda: None)
         self.corpus = corpus
         self.count: int = facts["sequences"]
         self.too_long: int = facts["too_long"]  # conversations that had to be cut
@@ -51,9 +51,9 @@ class Sequences:
             yield self._tokens[start : start + length], self._tokens[start + 1 : start + length + 1]
 
 
-def _write(corpus: Corpus, seq_len: int, folder: Path) -> Facts:
+def _write(corpus: Corpus, seq_len: int, packs: bool, folder: Path) -> Facts:
     sequences = pieces = 0
-    pack = _keep_whole if corpus.conversations else _fill
+    pack = _one_each if not packs else _keep_whole if corpus.conversations else _fill
     with open(folder / "pieces.bin", "wb") as piece_file, open(folder / "sequences.bin", "wb") as sequence_file:
         for sequence in pack(corpus, seq_len):
             if targets := sum(piece.targets for piece in sequence):
@@ -88,6 +88,10 @@ def _keep_whole(corpus: Corpus, seq_len: int) -> Iterator[list[Piece]]:
     pieces = _cut_only_if_too_long(corpus, seq_len)
     while window := list(itertools.islice(pieces, _WINDOW)):
         yield from _best_fit(window, seq_len)
+
+
+def _one_each(corpus: Corpus, seq_len: int) -> Iterator[list[Piece]]:
+    return ([piece] for piece in _cut_only_if_too_long(corpus, seq_len))
 
 
 def _cut_only_if_too_long(corpus: Corpus, seq_len: int) -> Iterator[Piece]:

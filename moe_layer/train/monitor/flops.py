@@ -67,25 +67,23 @@ class AttentionFlops:
 
     def __init__(self, model: nn.Module) -> None:
         config: Any = getattr(model, "config", None)
-        self._layers: Counter[str] = Counter()
+        self._per_key: Counter[str] = Counter()  # summed over the layers of each kind
         if not hasattr(config, "get_text_config"):
             return
         config = config.get_text_config()
-        self._window, self._chunk = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+        by_layer = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
+        self._window, self._chunk = (getattr(by_layer[0], k, None) for k in ("sliding_window", "attention_chunk_size"))
         every_layer = ["sliding_attention" if self._window else "full_attention"] * config.num_hidden_layers
-        self._layers.update(getattr(config, "layer_types", None) or every_layer)
-        heads = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        key_width = config.qk_nope_head_dim + config.qk_rope_head_dim if hasattr(config, "qk_nope_head_dim") else width
-        self._per_key = 6 * heads * (key_width + (getattr(config, "v_head_dim", None) or width))
+        for kind, layer in zip(getattr(config, "layer_types", None) or every_layer, by_layer, strict=False):
+            self._per_key[kind] += _flops_per_key(layer)
 
     def of(self, micro_batches: Iterable["MicroBatch"]) -> int:
         """Forward and backward, for batches that are still on the host."""
         total = 0
-        for micro in micro_batches if self._layers else ():
+        for micro in micro_batches if self._per_key else ():
             earlier = micro.position_ids.numpy()
             earlier = earlier if micro.mask is None else earlier[micro.mask.numpy()]
-            total += self._per_key * sum(layers * self._keys(kind, earlier) for kind, layers in self._layers.items())
+            total += sum(flops * self._keys(kind, earlier) for kind, flops in self._per_key.items())
         return total
 
     def _keys(self, kind: str, earlier: np.ndarray) -> int:
@@ -96,3 +94,10 @@ class AttentionFlops:
         elif kind not in _SOFTMAX_ATTENTION:
             return 0
         return int(earlier.sum()) + earlier.size
+
+
+def _flops_per_key(layer: Any) -> int:
+    heads = layer.num_attention_heads
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    key_width = layer.qk_nope_head_dim + layer.qk_rope_head_dim if hasattr(layer, "qk_nope_head_dim") else width
+    return 6 * heads * (key_width + (getattr(layer, "v_head_dim", None) or width))

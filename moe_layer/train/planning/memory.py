@@ -86,9 +86,8 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     model, size, tokens = setup.model, setup.itemsize, choice.micro_batch_size * setup.seq_len
     layers = set(model.layers)
     kept = sum(_kept(setup, layer, choice.recompute, tokens) * model.layers.count(layer) for layer in layers)
-    head, root = (
-        (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
-    )  # that get a gradient
+    # What gets a gradient. The fused loss takes an adapted head as one matrix.
+    head, root = (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
     backward = max(_backward_of(setup, layer, choice.recompute, tokens) for layer in layers)
     if setup.zero_stage is None:
         reduction = root * (size + 4 + 4 / setup.ranks)  # FSDP2 copies the root's gradients into an fp32 buffer

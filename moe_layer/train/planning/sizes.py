@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_layer import hf
 from moe_layer.core.types import Activation
-from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.lora.targets import find_targets
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
@@ -73,7 +73,7 @@ class ModelSizes:
 def empty_model(source: Source) -> Any:
     """The swapped model on the meta device."""
     if not isinstance(source, Upcycled):
-        return hf.swap(skeleton(AutoModelForCausalLM, source.config, dtype=torch.float32), **source.moe)
+        return hf.swap(skeleton(language_model_class(source.config), source.config, dtype=torch.float32), **source.moe)
     dense = skeleton(AutoModelForCausalLM, source.config, dtype=torch.float32)
     return hf.upcycle(dense, **source.options, **source.moe)
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from transformers import TrainerCallback, trainer
+from transformers import TrainerCallback
 
-from moe_layer.hf.modeling.blocks import SwappedBlock
 from moe_layer.nn.balance import update_balance
+from moe_layer.nn.experts import routed_experts
 
 
 class BalanceCallback(TrainerCallback):
@@ -24,10 +24,4 @@ class BalanceCallback(TrainerCallback):
 
 
 def _is_swapped(model: Any) -> bool:
-    return any(isinstance(module, SwappedBlock) for module in model.modules())
-
-
-def install() -> None:
-    """Gives the callback to every `Trainer` that is built from now on."""
-    if BalanceCallback not in trainer.DEFAULT_CALLBACKS:
-        trainer.DEFAULT_CALLBACKS.append(BalanceCallback)
+    return any(routed_experts(model))

@@ -1,0 +1,1 @@
+"""Swapped models under transformers' `Trainer` and TRL's trainers. Only this folder knows their private API."""

@@ -1,0 +1,61 @@
+"""The reference of DPO and GRPO without a second model: the same model, with what training changes put back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from moe_layer.nn.experts import routed_experts
+from moe_layer.parallel import local_part
+
+
+class Reference(nn.Module):
+    """Calling it runs `model` as it was when this was made. It holds this rank's part of the tensors that train."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.config = model.config
+        vars(self)["model"] = model  # not a child, which `eval()` and `parameters()` would reach
+        self.keys = [key for key, parameter in model.named_parameters() if parameter.requires_grad]
+        # In the order of the model's, which is how TRL's sync_ref_model pairs them.
+        self.start = nn.ParameterList(nn.Parameter(t.detach().clone(), False) for t in self._trained())
+        buffers = dict(model.named_buffers())
+        self.start_buffers = {key: buffers[key].clone() for key in model.state_dict() if key in buffers}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Not `forward`, which TRL replaces with one that goes past the model's own."""
+        with torch.no_grad(), self._at_start():
+            return self.model(*args, **kwargs)
+
+    @contextmanager
+    def _at_start(self) -> Iterator[None]:
+        if any(experts.slot_of_expert is not None for _, experts in routed_experts(self.model)):
+            raise ValueError("rebalance has moved experts, which the reference shares: give it a ref_model of its own")
+        training = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()
+            for module, was_training in training.items():
+                module.training = was_training
+
+    def _exchange(self) -> None:
+        """Through `.data`, unseen by autograd: DPO's backward is still to come, and finds its values as they were."""
+        pairs = [*zip(self._trained(), self.start, strict=True)]
+        pairs += [(self.model.get_buffer(key), start) for key, start in self.start_buffers.items()]
+        for pair in pairs:
+            current, other = (local_part(tensor)[0].data for tensor in pair)
+            held = current.clone()
+            current.copy_(other)
+            other.copy_(held)
+
+    def _trained(self) -> list[Tensor]:
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # or it would go on with a gathered copy
+        return [self.model.get_parameter(key) for key in self.keys]

@@ -1,0 +1,95 @@
+"""What TRL's trainers do beyond `Trainer` that would go wrong with our models. TRL itself is never imported."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from moe_layer.hf.trainers.reference import Reference
+from moe_layer.hf.weights.saving import iter_weights
+from moe_layer.lora.peft_layers import is_peft_model
+from moe_layer.lora.updates import find_updates
+from moe_layer.nn.layer import moe_layers
+from moe_layer.parallel import local_part
+from moe_layer.parallel.placement import is_split
+from moe_layer.parallel.ranks import from_every_rank
+
+
+@contextmanager
+def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterator[None]:
+    """Surrounds the constructor of a trainer that `module` defines, which was `given` these arguments."""
+    model = given["model"]
+    is_special = is_split(model) or bool(find_updates(model))
+    if is_special:
+        _check_arguments(model, given)
+    had_reference_adapter = "ref" in getattr(model, "peft_config", ())
+    with ExitStack() as patches:
+        if is_special and hasattr(module, "create_model_from_path"):
+            # For its reference TRL would load the whole stock model on every rank.
+            patches.enter_context(
+                mock.patch.object(module, "create_model_from_path", side_effect=lambda *_, **__: Reference(model))
+            )
+        if hasattr(module, "hash_module"):
+            patches.enter_context(mock.patch.object(module, "hash_module", _over_shards(module.hash_module)))
+        yield
+    silence_stock_aux_loss(trainer)
+    if not is_special:
+        return
+    if is_peft_model(model) and getattr(trainer, "ref_model", False) is None:
+        # TRL would switch PEFT's adapters for the reference, and leave the experts' on.
+        if "ref" in model.peft_config and not had_reference_adapter:
+            model.delete_adapter("ref")
+        if trainer.beta != 0:
+            trainer.ref_model = Reference(model)
+    if getattr(trainer, "use_vllm", False):
+        _send_whole_weights(trainer.vllm_generation, model)
+
+
+def silence_stock_aux_loss(trainer: Any) -> None:
+    """TRL adds transformers' load-balancing loss itself, with the weight in the model's config unless told another."""
+    has_ours = any(layer.config.aux_loss_weight > 0 for _, layer in moe_layers(trainer.model))
+    if has_ours and getattr(trainer, "aux_loss_enabled", False):
+        if trainer.args.router_aux_loss_coef:
+            raise ValueError(
+                "the load-balancing loss would be counted twice: set the model's aux_loss_weight or the trainer's "
+                "router_aux_loss_coef, not both"
+            )
+        trainer.aux_loss_enabled, trainer.router_aux_loss_coef = False, 0.0
+
+
+def _check_arguments(model: Any, given: dict[str, Any]) -> None:
+    if given.get("peft_config") is not None:
+        raise ValueError(
+            "peft_config cannot adapt a model that is sharded or has adapters. Leave it out, and load the model with "
+            'hf.from_pretrained(name, ep_size=N, lora={"rank": 16, "modules": ["self_attn"]})'
+        )
+    if any("lora" in name for name, _ in model.get_output_embeddings().named_parameters()):
+        raise ValueError("TRL reads the head's weight directly and would never train its adapter: leave the head out")
+    syncs = getattr(given.get("args"), "sync_ref_model", False) and given.get("ref_model") is None
+    if syncs and not all(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("sync_ref_model needs a model whose weights all train, and so no adapters")
+
+
+def _over_shards(hash_module: Callable[[Any], str]) -> Callable[[nn.Module], str]:
+    """DPO names its cache of the reference's log-probabilities by a hash of the weights."""
+
+    def hash_shards(model: nn.Module) -> str:
+        model = model.model if isinstance(model, Reference) else model
+        if not is_split(model):
+            return hash_module(model)
+        parts = {key: local_part(tensor)[0] for key, tensor in model.state_dict().items()}
+        hashes = from_every_rank(hash_module(SimpleNamespace(state_dict=lambda: parts)))
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+    return hash_shards
+
+
+def _send_whole_weights(generation: Any, model: nn.Module) -> None:
+    """TRL would send vLLM this rank's shards, without the adapters."""
+    if not hasattr(generation, "_iter_named_params"):
+        raise ValueError("this version of TRL cannot send a sharded or adapted model to vLLM: set use_vllm=False")
+    generation._iter_named_params = lambda: iter_weights(model)

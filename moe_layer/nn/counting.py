@@ -1,0 +1,66 @@
+"""What happens to a routing whoever chose it: the padding mask, the capacity, and the count of its loads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.core.autograd_state import in_backward
+from moe_layer.core.types import Routing
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.router_state import RouterState, Totals, record
+from moe_layer.ops.routing import apply_capacity, count_pairs
+
+
+class Scored(NamedTuple):
+    """What a router that has the logits knows of a micro-batch, summed over its real tokens."""
+
+    load: Tensor  # [S, E]
+    sums: Tensor  # as in `Totals`
+    aux_loss: Tensor | None
+
+
+class LoadCounter(nn.Module):
+    """The module that keeps a layer's statistics: our router, or else the experts that another router feeds."""
+
+    config: MoEConfig
+    state: RouterState
+    selection_bias: Tensor | None  # [E], fp32 whatever the model is cast to
+    global_load: Tensor | None  # [E], int64: the last step's loads over all ranks, for global-batch balancing
+    recording: list[Tensor] | None = None  # within `record_routing`
+    replayed: Tensor | None = None  # within `replay_routing`
+
+    @property
+    def counting_device(self) -> torch.device:
+        raise NotImplementedError
+
+    def replay(self, routing: Routing, mask: Tensor | None = None) -> Routing:
+        """Applies the mask and the capacity to a caller's routing, and counts its loads."""
+        if mask is not None:
+            mask = mask.flatten()
+            if self.config.skip_padding:
+                expert_ids = torch.where(mask[:, None], routing.expert_ids, -1)
+                routing = Routing(expert_ids, routing.weights, max_pairs=routing.max_pairs)
+        return self._capped_and_counted(routing, mask)
+
+    def _capped_and_counted(self, routing: Routing, mask: Tensor | None, scored: Scored | None = None) -> Routing:
+        config, ids = self.config, routing.expert_ids
+        if self.recording is not None and not in_backward():
+            self.recording.append(ids.detach())
+        if not self.training and config.capacity_factor is None:
+            return routing
+        tokens = ids.new_full((), ids.shape[0], dtype=torch.int64) if mask is None else mask.sum()
+        if config.capacity_factor is None:
+            dropped = torch.zeros_like(tokens)
+        else:
+            routing, dropped = apply_capacity(routing, config.num_experts, config.capacity_factor, tokens, mask)
+        if not self.training:
+            return routing
+
+        if scored is None:
+            load = count_pairs(ids if mask is None else torch.where(mask[:, None], ids, -1), config.num_experts)
+            scored = Scored(load, torch.zeros(3, dtype=torch.float32, device=ids.device), None)
+        aux_loss = None if scored.aux_loss is None else scored.aux_loss / tokens.clamp(min=1)
+        counts = torch.cat([scored.load.sum(0), tokens[None], dropped[None]])
+        weights = record(self.state, routing.weights, aux_loss, Totals(counts, scored.sums))
+        return Routing(routing.expert_ids, weights, max_pairs=routing.max_pairs)

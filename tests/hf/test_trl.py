@@ -1,0 +1,129 @@
+"""`Trainer` and TRL's trainers on a sharded model, against the stock model under DDP on the same ranks."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from moe_layer import hf, routing_stats
+from moe_layer.hf.modeling import training
+from moe_layer.hf.trainers import trainer
+from moe_layer.nn import balance
+from tests.hf.tiny import assert_match, build, tokenizer
+from tests.oracle import relative_error
+from tests.ranks import run_ranks
+
+trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+TRAINERS = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer, "grpo": trl.GRPOTrainer, "plain": transformers.Trainer}
+CONFIGS = {"sft": trl.SFTConfig, "dpo": trl.DPOConfig, "grpo": trl.GRPOConfig, "plain": transformers.TrainingArguments}
+WORDS = [f"{'ab' * (n % 5)} word {n * n}" for n in range(32)]
+LORA = {"rank": 2, "modules": ["self_attn"]}
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+def inputs_of(kind):
+    tokens = tokenizer()
+    if kind == "plain":
+        rows = [{"input_ids": tokens(word).input_ids} for word in WORDS]
+        more = {"data_collator": transformers.DataCollatorForLanguageModeling(tokens, mlm=False)}
+    else:
+        row = {"sft": {"completion": " yes"}, "dpo": {"chosen": " yes", "rejected": " no way"}, "grpo": {}}[kind]
+        rows, more = [{"prompt": word, **row} for word in WORDS], {"reward_funcs": reward} if kind == "grpo" else {}
+    table = datasets.Dataset.from_list(rows)
+    return {"train_dataset": table, "eval_dataset": table.select(range(8)), "processing_class": tokens, **more}
+
+
+def train(kind, folder, name, options, resume=None, callbacks=None, **settings):
+    """`options` are those of `hf.from_pretrained`, or None for the stock model."""
+    if options is None:
+        model = AutoModelForCausalLM.from_pretrained(folder / "base", experts_implementation="eager")
+        settings["ddp_find_unused_parameters"] = False
+    else:
+        model = hf.from_pretrained(folder / "base", **options)
+    if kind == "grpo":
+        settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+    settings = {"max_steps": 4, "save_steps": 2, "eval_steps": 4, "eval_strategy": "steps"} | settings
+    settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.5, "logging_steps": 1}
+    args = CONFIGS[kind](str(folder / name), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, **settings)
+    job = TRAINERS[kind](model=model, args=args, callbacks=callbacks, **inputs_of(kind))
+    job.train(resume and str(folder / resume))
+    job.save_model()
+    keys = ("loss", "grad_norm", "eval_loss")
+    return {key: [entry[key] for entry in job.state.log_history if key in entry] for key in keys}
+
+
+def assert_same_run(got, want):
+    for key, values in want.items():
+        assert got[key] == pytest.approx(values, rel=2e-4, abs=2e-6), key
+    assert all(norm > 0 for norm in want["grad_norm"])
+
+
+def weights(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    build("qwen3_moe", eos_token_id=1, router_aux_loss_coef=0.0).save_pretrained(tmp_path / "base")
+    return tmp_path
+
+
+def on_two_ranks(*args):
+    return run_ranks(train, 2, *args)[0]
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_it_trains_saves_and_resumes_as_the_stock_model_does(kind, folder):
+    want = on_two_ranks(kind, folder, "stock", None)
+    assert_same_run(on_two_ranks(kind, folder, "ours", {"ep_size": 2}), want)
+    assert_match(weights(folder / "ours"), weights(folder / "stock"))
+    assert_same_run(on_two_ranks(kind, folder, "resumed", {"ep_size": 1}, "ours/checkpoint-2"), want)
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_adapters_train_as_on_a_whole_model_and_resume(kind, folder):
+    want = on_two_ranks(kind, folder, "whole", {"lora": LORA})
+    options = {"lora": LORA, "ep_size": 2}
+    assert_same_run(on_two_ranks(kind, folder, "ours", options), want)
+    assert_same_run(on_two_ranks(kind, folder, "resumed", options, "ours/checkpoint-2"), want)
+    base, saved = weights(folder / "base"), weights(folder / "whole")
+    assert_match(weights(folder / "resumed"), saved)
+    for key in base:
+        is_adapted = ".experts." in key or key.endswith("_proj.weight")
+        assert (0 < relative_error(saved[key], base[key]) < 0.1) if is_adapted else saved[key].equal(base[key]), key
+
+
+class RouterGradient(TrainerCallback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_pre_optimizer_step(self, args, state, control, model=None, **_):
+        gradient = model.model.layers[1].mlp.gate.weight.grad.full_tensor()
+        assert routing_stats(model)
+        if state.is_world_process_zero:
+            torch.save(gradient, self.path)
+
+
+def balanced_step(kind, folder, weight):
+    """The weights with which the micro-batches' balance losses were added."""
+    shares, original = [], balance.with_aux_loss
+
+    def noting(loss, model, weight):
+        shares.append(float(weight))
+        return original(loss, model, weight=weight)
+
+    trainer.with_aux_loss = training.with_aux_loss = noting
+    callbacks, settings = [RouterGradient(folder / f"{weight}.pt")], {"max_steps": 1, "eval_strategy": "no"}
+    train(kind, folder, "run", {"ep_size": 2, "aux_loss_weight": weight}, None, callbacks, **settings)
+    return shares
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_the_balance_loss_reaches_the_router_once(kind, folder):
+    _, (first, second) = (run_ranks(balanced_step, 2, kind, folder, weight) for weight in (0.0, 1.0))
+    assert (len(first), sum(first + second) / 2) == (2, pytest.approx(1))
+    assert relative_error(torch.load(folder / "1.0.pt"), torch.load(folder / "0.0.pt")) > 0.05
