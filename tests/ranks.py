@@ -33,6 +33,7 @@ import torch.distributed as dist
 
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}  # a process that has touched CUDA cannot fork
 _PRELOAD = ("torch._dynamo", "torch.distributed.checkpoint.state_dict", "moe_layer.parallel")
+_GPU_PRELOAD = ("pytest", "moe_layer.train.job", "transformers.models.qwen3_moe.modeling_qwen3_moe")  # none starts CUDA
 _GRACE_SECONDS = 2  # for the other ranks to report, once one has failed
 
 
@@ -60,7 +61,7 @@ def run_ranks(function, world_size, *args, device="cpu", init_group=True, group_
         if device == "cpu":
             exit_codes = _server().submit(_launch, job, "fork", timeout, check).result()
         else:
-            exit_codes = _launch(job, "spawn", timeout, check)
+            exit_codes = _launch(job, "forkserver", timeout, check)
         results = [job.result(rank, code) for rank, code in enumerate(exit_codes)]
     failures = [
         f"rank {rank}: {result.traceback or f'{result.kind}, {result.message}'}"
@@ -137,6 +138,8 @@ class _Job:
 def _launch(job, start_method, timeout, stop_on_failure):
     """Returns each rank's exit code, or None where it had to be stopped."""
     context = multiprocessing.get_context(start_method)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking whether there is a GPU would start CUDA in the server
+    context.set_forkserver_preload([*_PRELOAD, *_GPU_PRELOAD])
     if start_method == "fork":
         gc.freeze()  # or a rank's first collection would copy every page that it inherited
     ranks = [context.Process(target=job.run, args=(rank,)) for rank in range(job.world_size)]

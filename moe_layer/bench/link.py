@@ -47,7 +47,7 @@ def modelled_link(source, target, count, copies, nanoseconds, BLOCK: tl.constexp
         at = start + tl.arange(0, BLOCK)
         words = tl.load(source + at, at < count)
         for copy in range(copies):
-            tl.store(target + copy.to(tl.int64) * count + at, words, at < count)
+            tl.store(target + tl.cast(copy, tl.int64) * count + at, words, at < count)
     now = globaltimer()
     while now < deadline:
         now = globaltimer()

@@ -65,7 +65,8 @@ def adapt_layers(model: nn.Module, names: list[str], *, rank: int, alpha: float,
         peft.inject_adapter_in_model(config, model)
     for _, layer, adapter in adapted_layers(model):
         weight = layer.base_layer.weight
-        like = {"device": "cpu" if weight.is_meta else weight.device, "dtype": accumulation_dtype(weight.dtype)}
+        device = "cpu" if weight.is_meta else weight.device
+        like: Any = {"device": device, "dtype": accumulation_dtype(weight.dtype)}
         if isinstance(layer.base_layer, nn.Embedding):  # A starts at zero, so that a token's row waits for the token
             tokens, width = weight.shape
             drawn = torch.randn(width, rank, device="cpu", generator=generator)

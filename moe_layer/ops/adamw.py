@@ -1,7 +1,7 @@
 """AdamW's step for fp32 weights, with the gradients' clipping folded in, on moments in fp32 or packed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,10 +55,10 @@ def _in_torch(
     packed = len(slot.moments) == 1
     mean, square = unpack_moments(*slot.moments) if packed else slot.moments
     grad = (slot.grad * grad_scale).contiguous()
-    options = {"beta1": betas[0], "beta2": betas[1], "lr": lr, "weight_decay": weight_decay, "eps": eps}
+    options: Any = {"beta1": betas[0], "beta2": betas[1], "lr": lr, "weight_decay": weight_decay, "eps": eps}
     adamw(
         [slot.weight], [grad], [mean], [square], [], [slot.step], fused=True, amsgrad=False, maximize=False, **options
-    )  # type: ignore[arg-type]
+    )
     if packed:
         generator = torch.Generator(mean.device).manual_seed(hash((slot.seed, int(slot.step))))
         slot.moments[0].copy_(pack_moments(mean, square, generator))

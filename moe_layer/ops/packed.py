@@ -82,7 +82,7 @@ def _packed_gemm(
 
     from moe_layer.kernels.dequantise import grouped_gemm  # imports Triton
 
-    shape = (*codes.shape[:2], columns if transposed else rows.shape[1])
+    shape = (codes.shape[0], codes.shape[1], columns if transposed else rows.shape[1])
     weight = Weight(parts[0], parts[1], parts[2] if len(parts) > 2 else None, format, shape)
     grouped_gemm(rows.contiguous(), weight, transposed, offsets.contiguous(), out, backend)
     return out

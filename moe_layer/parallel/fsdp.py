@@ -80,6 +80,8 @@ def parallelize(
     for experts in stacks:
         _shard_experts(experts, mesh, device, compute_dtype, split if tied else {})  # else the whole is freed
         unmanaged.update(experts.parameters() if mesh["dp"].size() == 1 else _packed(experts))
+    if world.size() == 1 and any(map(_packed, stacks)):  # memory is short, and FSDP2 would only copy these
+        unmanaged.update(p for p in model.parameters() if not p.requires_grad and compute_dtype in (None, p.dtype))
     stacked = {parameter for experts in stacks for parameter in experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks

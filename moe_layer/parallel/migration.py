@@ -64,7 +64,7 @@ def move_experts(experts: Experts, slots: list[int], optimizers: Iterable[Optimi
         _hook(experts, optimizers)
 
 
-def restore_order(model: nn.Module, *_: Any) -> None:
+def restore_order(model: nn.Module, *hook_arguments: Any) -> None:
     """Puts expert e back in row e, with its gradient and optimizer state. Call it on every rank."""
     for _, experts in routed_experts(model):
         if not is_in_order(experts):

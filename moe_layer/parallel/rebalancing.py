@@ -85,7 +85,8 @@ def checked_optimizers(layers: dict[str, SplitLayer], given: Any) -> list[Optimi
     optimizers = [getattr(each, "optimizer", each) for each in optimizers]  # accelerate wraps them
     expected = "a torch optimizer, a list of them, or None"
     require(all(isinstance(each, Optimizer) for each in optimizers), "optimizer", expected, type(given))
-    trained, owners = parameters_of(optimizers), {}
+    trained = parameters_of(optimizers)
+    owners: dict[nn.Parameter, str] = {}
     for name, (experts, *_) in layers.items():
         stacks_of(experts, optimizers)
         for key, parameter in experts.named_parameters(f"{name}.experts".lstrip(".")):

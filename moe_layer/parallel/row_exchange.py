@@ -73,7 +73,7 @@ def _locate(row: int, rows: int, sizes: list[int]) -> tuple[Ranks, int]:
 def _exchange(rows: Tensor, hop: _Hop) -> Tensor:
     sent, received = rows[hop.order].contiguous(), rows.new_empty(sum(hop.receive), *rows.shape[1:])
     width = math.prod(rows.shape[1:]) * rows.itemsize
-    as_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (received, sent))  # gloo refuses int16
-    splits = ([count * width for count in counts] for counts in (hop.receive, hop.send))
-    dist.all_to_all_single(*as_bytes, *splits, group=hop.group)
+    target, source = (tensor.view(-1).view(torch.uint8) for tensor in (received, sent))  # gloo refuses int16
+    receive, send = ([count * width for count in counts] for counts in (hop.receive, hop.send))
+    dist.all_to_all_single(target, source, receive, send, group=hop.group)
     return received

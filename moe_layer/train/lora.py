@@ -43,7 +43,8 @@ class Adapted:
     def build(self, **sharding: Any) -> Any:
         train = self.job.train
         assert train.precision is not None
-        dtype, lora = DTYPES[train.precision], self.settings | {"dropout": self.job.lora.dropout}
+        dtype = DTYPES[train.precision]
+        lora: dict[str, Any] = self.settings | {"dropout": self.job.lora.dropout}
         torch.manual_seed(train.seed)
         model_class = language_model_class(self.config)
         if isinstance(self.base, str):

@@ -23,6 +23,7 @@ _ALWAYS = ("moe_layer::experts", "moe_layer::dispatched_experts")
 _ATTENTION = ("flex_attention",)
 _GEMMS = ("aten::mm", "aten::addmm", "aten::bmm")
 _KEPT = {"experts": (*_ALWAYS, *_ATTENTION, *_GEMMS), "most": (*_ALWAYS, *_ATTENTION), "all": _ALWAYS}
+_ADAPTER_DEPTH = 128  # so shallow a GEMM is as quick to repeat as its result is to read
 
 LayerForward = Callable[..., Any]  # takes the layer, then its arguments
 
@@ -59,5 +60,6 @@ def _checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _policy(kept: tuple[str, ...], context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())  # and so must not run again
-    keep = draws or op.name().partition(".")[0] in kept
+    name = op.name().partition(".")[0]
+    keep = draws or (name in kept and not (name in _GEMMS and args[-1].shape[-2] <= _ADAPTER_DEPTH))
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

@@ -84,7 +84,7 @@ class Passes:
             return self._pass(micro, scales, last, self._monitor.phase)
         self._rehearsed += 1
         checks = self._rehearsed == _REHEARSALS
-        noting = noting_host_waits() if checks else nullcontext([])
+        noting: AbstractContextManager[list[str]] = noting_host_waits() if checks else nullcontext([])
         with self._graphs.rehearsing(), self._monitor.phase("forward_backward"), noting as waits:
             loss = self._pass(micro, scales, last, nullcontext)
         if checks and self._world.any(bool(waits)):

@@ -16,7 +16,7 @@ from transformers.distributed import DistributedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from moe_layer.hf.modeling import backend
-from moe_layer.ops import sorted_rows
+from moe_layer.ops import unfused
 from tests.hf.tiny import FAMILIES, E, H, I, K, assert_match, batch, build, gradients, greedy, step
 from tests.ranks import run_ranks
 
@@ -30,7 +30,7 @@ def calls(monkeypatch):
         made.append(op.__name__)
         return op(*args, **kwargs)
 
-    for module, name in ((backend, "fused_experts"), (sorted_rows, "grouped_gemm")):
+    for module, name in ((backend, "fused_experts"), (unfused, "grouped_gemm")):
         monkeypatch.setattr(module, name, functools.partial(counted, getattr(module, name)))
     return made
 

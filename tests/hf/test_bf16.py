@@ -16,7 +16,7 @@ from tests.hf.tiny import FAMILIES, K, assert_match, batch, build, step
 from tests.oracle import relative_error
 from tests.ranks import run_ranks
 
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def in_bf16(family, device, **options):

@@ -139,9 +139,11 @@ def test_saving_again_replaces_the_old_files_unless_it_fails(tmp_path, monkeypat
     assert before["notes.txt"] == b"mine"
 
     def full_disk(*args):
+        write_files(*args)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(writer.Export, "_write_index", full_disk)
+    write_files = writer.write_files
+    monkeypatch.setattr(writer, "write_files", full_disk)
     with pytest.raises(OSError, match="No space"):
         hf.save_pretrained(model, tmp_path, max_shard_size="200KB", dtype=torch.bfloat16)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -162,7 +164,7 @@ def edit_weights(change):
 
 def mark_quantised(folder):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "fp8"}}))
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "gptq"}}))
 
 
 def truncate(folder):

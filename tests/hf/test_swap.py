@@ -215,12 +215,19 @@ def test_a_registered_family_swaps(monkeypatch):
     monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
     changes = {"num_experts": E, "num_experts_per_tok": K, "norm_topk_prob": True}
     stock, model = build("flex_olmo", **changes), build("flex_olmo", **changes)
-    with pytest.raises(ValueError, match=r"FlexOlmoSparseMoeBlock.*register_family"):
-        hf.swap(model)
+    del families._FAMILIES["FlexOlmoSparseMoeBlock"]
+    with pytest.raises(ValueError, match=r"aux_loss_weight.*FlexOlmoSparseMoeBlock.*register_family"):
+        hf.swap(model, aux_loss_weight=0.1)
     hf.register_family(type(model.model.layers[0].mlp), options={"renormalize": "norm_topk_prob"})
     assert_match(step(hf.swap(model), batch()), step(stock, batch()))
+    assert len(list(moe_layers(model))) == 2
     with pytest.raises(ValueError, match="renormalise"):
         hf.register_family("Block", fixed={"renormalise": True})
+
+
+def test_an_activation_that_we_do_not_fuse_runs_between_two_gemms():
+    stock, model = (build("qwen3_moe", hidden_act="mish") for _ in range(2))
+    assert_match(step(hf.swap(model), batch()), step(stock, batch()))
 
 
 def fp8_experts(block):
@@ -232,8 +239,6 @@ def fp8_experts(block):
     [
         (fp8_experts, "quantised.*down_proj"),
         (lambda block: block.experts.register_buffer("down_proj_scale_inv", torch.ones(E)), "quantised"),
-        (lambda block: setattr(block.experts, "act_fn", nn.Mish()), "activation.*experts_implementation"),
-        (lambda block: setattr(block.experts, "has_post_expert_norm", True), "norm after each expert"),
         (lambda block: block.add_module("norm", nn.LayerNorm(H)), "'norm'"),
         (lambda block: block.gate.register_buffer("temperature", torch.ones(1)), "temperature"),
         (lambda block: setattr(block, "forward", block.forward), "replaced its forward"),

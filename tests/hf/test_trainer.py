@@ -85,9 +85,8 @@ def test_trainer_resumes_exactly(family, tmp_path):
     assert_match(train(tmp_path / "again", 2, resume=str(tmp_path / "checkpoint-2"), **options), whole_run, 0)
 
 
-def test_a_loss_computed_outside_the_model_cannot_lose_the_balance_loss_silently(tmp_path):
-    with pytest.raises(RuntimeError, match="with_aux_loss"):
-        train(tmp_path, 4, label_smoothing_factor=0.1)
+def test_a_loss_computed_outside_the_model_keeps_the_balance_loss(by_hand, tmp_path):
+    assert_match(updates(train(tmp_path, 4, label_smoothing_factor=1e-9)), by_hand, TOLERANCE)
 
 
 def test_data_parallel_threads_are_refused(tmp_path, monkeypatch):

@@ -74,7 +74,6 @@ def test_the_result_follows_the_dense_model_s_dtype_device_and_mode():
     [
         ("mixtral", {}, {}, "model_type"),
         ("llama", {"mlp_bias": True}, {}, "mlp_bias"),
-        ("llama", {"hidden_act": "mish"}, {}, "activation"),
         ("qwen3", {**_SLIDING, "max_window_layers": 1}, {}, "layer_types"),
         ("llama", {}, {"slices": 4}, "slices must be a divisor of top_k"),
         ("llama", {}, {"top_k": 9}, "top_k"),

@@ -119,9 +119,9 @@ def test_two_ranks_match_one(engine, ep_size):
 
 @pytest.mark.gpu
 @needs_hopper
-def test_two_ranks_on_one_card_match_one():
+def test_two_ranks_on_nccl_match_one():
     case = dataclasses.replace(CASE, options={"compute_dtype": torch.bfloat16}).but(top_k=4)
-    assert_same_update(update_of(2, "fsdp", 2, case, "cuda:0"), update_of(1, "fsdp", 1, case, "cuda:0"), 0.05)
+    assert_same_update(update_of(2, "fsdp", 2, case, "cuda"), update_of(1, "fsdp", 1, case, "cuda"), 0.05)
 
 
 def traffic_in_forward(fp8):

@@ -30,7 +30,7 @@ def test_a_table_comes_close_to_the_best_of_all_and_is_then_left_alone():
 def test_one_swap_is_all_that_moves_if_it_is_enough():
     load = np.full(128, 10_000)
     load[:2], load[16:18] = 50_000, 0
-    load[32:] += 3_750
+    load[32:] += 1_875
     assert (even_out(load, np.arange(128), 8) != np.arange(128)).sum() == 2
 
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_layer
 from moe_layer import MoEConfig, MoELayer, Routing
+from moe_layer.ops.stored_experts import StoredExperts
 from moe_layer.parallel import dispatch_stats, local_part
 from moe_layer.parallel.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.packing import ration
@@ -21,6 +22,7 @@ from moe_layer.parallel.wire import GroupWire
 from tests import oracle
 from tests.parallel.harness import MODES, ZERO, Case, Stack, force_moves, start
 from tests.ranks import run_ranks
+from tests.spies import before
 
 H, E, K = 16, 8, 3
 CONFIG = MoEConfig(H, 24, E, K, init_std=0.2)
@@ -98,7 +100,7 @@ def order_of_work(recompute):
     layer.dispatcher = AllToAllDispatcher(layer.config, SpyWire(events), TrafficMeter())
     layer.shared_expert.register_forward_hook(lambda *_: events.append("shared"))
     layer.shared_expert.register_full_backward_hook(lambda *_: events.append("shared"))
-    layer.experts.register_forward_pre_hook(lambda _, args: bounds.append(args[1]))
+    before(StoredExperts, "__call__", lambda _, x, routing: bounds.append(routing))
     if recompute:
         layer.forward = lambda x, forward=layer.forward: checkpoint(forward, x, use_reentrant=False)
     y = layer(routed_batch(dist.get_rank())[0].requires_grad_())
@@ -171,7 +173,7 @@ def test_a_checkpointed_layer_keeps_no_rows():
 def precision_on_the_wire(autocast):
     layer = moe_layer.parallelize(MoELayer(CONFIG), ep_size=2, compute_dtype=None if autocast else torch.bfloat16)
     seen = []
-    layer.experts.register_forward_pre_hook(lambda _, args: seen.extend([args[0].dtype, args[1].weights]))
+    before(StoredExperts, "__call__", lambda _, x, routing: seen.extend([x.dtype, routing.weights]))
     weights = torch.full((4, K), 1 + 2**-20)
     with torch.autocast("cpu", enabled=autocast):
         y = layer(torch.randn(4, H), routing=Routing(torch.tensor([[0, 1, 7]] * 4), weights))

@@ -139,6 +139,7 @@ def master_weights_there_and_back():
     engine, *_ = moe_layer.deepspeed.initialize(model, ep_size=2, config=config, optimizer=adam)
     engine.backward(engine(torch.randn(20, H).bfloat16()).square().mean())
     engine.step()
+    engine.link_optimizer_state()
     experts = model.layers[0].experts
 
     def whole():

@@ -149,14 +149,3 @@ def _main(arguments, config, patch):
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = cli.main(arguments)
     return Outcome(status, output.getvalue(), found)
-
-
-def before(owner, method, action):
-    """For a `patch`: calls `action` with the arguments of each call of `owner.method`, before it."""
-    original = getattr(owner, method)
-
-    def patched(*args, **kwargs):
-        action(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, method, patched)

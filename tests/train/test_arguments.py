@@ -117,7 +117,7 @@ def configured(**settings):
         ("train.recompute", "some"),
         ("train.fallback_micro_batch_size", 0),
         ("optimizer.precision", "bf16"),
-        ("model.quantize", "int4"),
+        ("model.quantize", "awq"),
         ("parallel.dispatch", "static"),
         ("parallel.rebalance_every", -1),
         ("moe.num_experts", 0),

@@ -16,7 +16,8 @@ from moe_layer.train import checkpoints
 from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
-from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed
+from tests.spies import before
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, needs_deepspeed, slow_deepspeed
 
 STATEFUL = ("moe.bias_update_rate=0.01", "moe.aux_loss_weight=0.1", "moe.aux_loss_scope=global_batch")
 RANDOM = ("moe.jitter=0.1", "model.config.attention_dropout=0.1")

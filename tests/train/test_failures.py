@@ -12,7 +12,8 @@ import torch.distributed as dist
 from moe_layer.train import forward
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
-from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed
+from tests.spies import before
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, needs_deepspeed, slow_deepspeed
 
 
 def known_gradients(found):
@@ -87,7 +88,7 @@ def ask_for_too_much_memory(found):
 
 def test_running_out_of_memory_names_the_settings_that_help(tmp_path):
     line = Job(tmp_path / "run").error(patch=ask_for_too_much_memory)
-    for setting in ("out of memory", "train.micro_batch_size", "train.activation_checkpointing", "parallel.ep"):
+    for setting in ("out of memory", "train.micro_batch_size", "train.recompute", "parallel.ep"):
         assert setting in line
 
 

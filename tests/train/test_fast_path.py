@@ -7,7 +7,8 @@ import torch
 
 from moe_layer.parallel import assignment
 from moe_layer.train.graphs import Graphs
-from tests.train.jobs import Job, before
+from tests.spies import before
+from tests.train.jobs import Job
 
 EAGER = ("train.compile=false", "train.cuda_graphs=false", "train.recompute=none", "train.reduce_once=false")
 RUN = ("train.steps=5", "train.eval_every=3", "train.micro_batch_size=1", "model.config.num_hidden_layers=2")

@@ -18,7 +18,8 @@ import torch.distributed as dist
 from moe_layer.train.checkpoints import _Writer
 from moe_layer.train.loop import Loop
 from tests.ranks import free_port
-from tests.train.jobs import ENGINES, Job, before, needs_deepspeed
+from tests.spies import before
+from tests.train.jobs import ENGINES, Job, needs_deepspeed
 from tests.train.launchers import PYTHON, ROOT, TRAIN, Process, metric, torchrun
 
 STATEFUL = ("moe=loss_free", "moe.jitter=0.1", "parallel.ep=2")

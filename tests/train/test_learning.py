@@ -27,11 +27,12 @@ RUNS = {
     "unbalanced": (1,),
     "load_loss": (1, "moe=load_loss"),
     "loss_free": (1, "moe=loss_free"),
-    "torch": (1, *SHORT, "moe.backend=torch"),
-    "portable": (1, *SHORT, f"moe.backend={'triton' if ON_GPU else 'torch'}", "train.activation_checkpointing=true"),
+    "recomputed": (1, *SHORT, "train.recompute=all"),
     "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
 }
 SEEDS = range(3)
+if ON_GPU:
+    RUNS |= {"torch": (1, *SHORT, "moe.backend=torch"), "portable": (1, *SHORT, "moe.backend=triton")}
 if HOPPER:
     for seed in SEEDS:
         RUNS[f"bf16-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
@@ -64,11 +65,11 @@ def held_out_losses(run):
     return [loss for loss in metric(run, "eval_loss") if loss is not None]
 
 
-@pytest.mark.parametrize("name", ["portable", "two_ranks", "unbalanced"])
-def test_the_loss_follows_the_torch_backends(runs, name):
-    got, want = metric(runs(name), "loss")[:FEW], metric(runs("torch"), "loss")
+@pytest.mark.parametrize("name", [name for name in ("recomputed", "two_ranks", "torch", "portable") if name in RUNS])
+def test_every_way_to_run_follows_the_default_one(runs, name):
+    got, want = metric(runs(name), "loss")[:FEW], metric(runs("unbalanced"), "loss")[:FEW]
     gap = max(abs(ours / theirs - 1) for ours, theirs in zip(got, want, strict=True))
-    print(f"{name}: loss {got[0]:.4f} to {got[-1]:.4f}, at most {gap:.1e} from the torch backend's")
+    print(f"{name}: loss {got[0]:.4f} to {got[-1]:.4f}, at most {gap:.1e} from the default's")
     assert gap < (0.01 if ON_GPU else 1e-5)  # bf16 and fp32
 
 

@@ -15,7 +15,8 @@ from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.loop import Loop
 from tests.hf.tiny import FAMILIES, build
 from tests.oracle import relative_error
-from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, before, needs_deepspeed, slow_deepspeed
+from tests.spies import before
+from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, needs_deepspeed, slow_deepspeed
 from tests.train.stock import LIKE_SGD, SIZES, data_of, plain_loss, save_stock
 
 peft = pytest.importorskip("peft")
@@ -119,14 +120,15 @@ def test_flops_are_four_for_a_frozen_weight_and_six_for_an_adapters(finished):
     layer = H * (32 + 16 + 16 + 32) + 2 * 8 + 2 * H + E * H + K * 3 * H * I  # attention, norms, router, experts
     frozen, adapters = 2 * layer + H + 259 * H, 2 * rank * (H + 32 + K * (H + 2 * I + I + H))
     per_token = finished.metric("tflops_per_gpu")[-1] * 1e12 / finished.metric("tokens_per_s")[-1]
-    assert per_token == pytest.approx(4 * frozen + 6 * adapters)
+    keys = (data_of(finished).batch(3).micro_batches[0].position_ids + 1).double().mean().item()
+    assert per_token == pytest.approx(4 * frozen + 6 * adapters + 2 * 6 * 2 * H * keys)
 
 
 def test_a_starting_adapter_may_be_widened_and_not_narrowed(tmp_path, base, peft_run):
     adapter, _, losses, _ = peft_run
     job = Job(tmp_path / "run", "train.steps=1", f"lora.adapter={adapter}", model=[f"model={base}"])
     assert "lora.rank must be at least that of lora.adapter (3), got 2" in job.error("lora.rank=2")
-    assert "at rank 5 on the experts and on 4 linear" in job.run("lora.rank=5", "lora.modules=[v_proj]")[0].output
+    assert "at rank 5 on the experts and on 4 other" in job.run("lora.rank=5", "lora.modules=[v_proj]")[0].output
     assert job.metric("loss") == pytest.approx(losses[:1], rel=1e-5)
 
 
@@ -298,7 +300,7 @@ def test_a_full_run_has_no_adapter_to_export(tmp_path, capsys):
     job = Job(tmp_path / "run", "train.steps=1")
     job.run()
     assert "lora" not in json.loads(next(job.folder.glob("checkpoints/*/checkpoint.json")).read_text())
-    assert "are for LoRA runs" in refusal(capsys, job, "--adapter")
+    assert "is for LoRA runs" in refusal(capsys, job, "--adapter")
     assert "lora.rank was None and is 2" in job.error("lora.rank=2")
 
 
@@ -307,8 +309,7 @@ def test_a_full_run_has_no_adapter_to_export(tmp_path, capsys):
     [
         ("lora.alpha=4", "need lora.rank"),
         ("lora.adapter=nowhere", "lora.adapter must be a folder with a PEFT adapter"),
-        ("lora.rank=2 lora.modules=[query]", "linear layers (k_proj, lm_head"),
-        ("lora.rank=2 lora.modules=[lm_head]", "set train.loss=logits"),
+        ("lora.rank=2 lora.modules=[query]", "(embed_tokens, gate, k_proj, lm_head"),
     ],
 )
 def test_bad_settings_are_one_line(tmp_path, base, settings, message):

@@ -81,8 +81,9 @@ def _plans(model: nn.Module, overrides: dict[str, Any]) -> Iterator[_Plan]:
             continue
         if (family := family_of(block)) is not None:
             stored = stored_fields(name, block, family)
-            routing = routing_fields(name, block, family, _model_config(block.experts, owner))
-            yield _plan(block, block.experts, owner, family, routing | stored, stored, overrides)
+            experts = block.get_submodule("experts")
+            routing = routing_fields(name, block, family, _model_config(experts, owner))
+            yield _plan(block, experts, owner, family, routing | stored, stored, overrides)
             continue
         for experts in block.children():
             if is_on_interface(experts) and not isinstance(experts, Experts):
@@ -106,7 +107,7 @@ def _plan(
         require(overrides[key] == stored[key], key, f"{stored[key]!r}, as the model was built", overrides[key])
     if not is_fused(experts):
         require(not overrides.get("fp8"), "fp8", f"False for {type(experts).__name__}, which we run unfused", True)
-    defaults = {
+    defaults: dict[str, Any] = {
         "skip_padding": False,  # stock blocks give padding an output too
         "init_std": getattr(_model_config(experts, owner), "initializer_range", None) or MoEConfig.init_std,
     }

@@ -24,7 +24,8 @@ _TRL_TRAINERS = {
 
 @functools.cache
 def install() -> None:
-    actions = {"transformers.trainer": _wrap_trainer, **dict.fromkeys(_TRL_TRAINERS, _wrap_trl_trainer)}
+    actions: dict[str, Callable[[ModuleType], None]] = dict.fromkeys(_TRL_TRAINERS, _wrap_trl_trainer)
+    actions["transformers.trainer"] = _wrap_trainer
     for name in actions.keys() & sys.modules.keys():
         actions.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(actions))

@@ -15,6 +15,8 @@ from moe_layer.parallel import local_part
 class Reference(nn.Module):
     """Calling it runs `model` as it was when this was made. It holds this rank's part of the tensors that train."""
 
+    model: Any
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.config = model.config

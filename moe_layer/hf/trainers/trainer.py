@@ -31,7 +31,7 @@ from moe_layer.parallel.placement import is_split
 def adopt(trainer: Any) -> "MoETrainer":
     """Puts `MoETrainer` between the trainer's class and `Trainer`, so that a subclass's overrides still come first."""
     if not isinstance(trainer, MoETrainer):
-        trainer.__class__ = _with_ours(type(trainer))
+        trainer.__class__ = _with_ours(trainer.__class__)
         callbacks = trainer.callback_handler.callbacks
         others = [callback for callback in callbacks if not isinstance(callback, BalanceCallback)]
         callbacks[:] = [BalanceCallback(), *others]  # which then see the step's statistics
@@ -39,7 +39,7 @@ def adopt(trainer: Any) -> "MoETrainer":
 
 
 @functools.cache
-def _with_ours(theirs: type) -> type:
+def _with_ours(theirs: Any) -> type:
     bases = (MoETrainer,) if theirs is Trainer else (theirs, MoETrainer)
     return type(theirs.__name__, bases, {"__module__": theirs.__module__})
 

@@ -74,10 +74,10 @@ def _check_arguments(model: Any, given: dict[str, Any]) -> None:
         raise ValueError("sync_ref_model needs a model whose weights all train, and so no adapters")
 
 
-def _over_shards(hash_module: Callable[[Any], str]) -> Callable[[nn.Module], str]:
+def _over_shards(hash_module: Callable[[Any], str]) -> Callable[[Any], str]:
     """DPO names its cache of the reference's log-probabilities by a hash of the weights."""
 
-    def hash_shards(model: nn.Module) -> str:
+    def hash_shards(model: Any) -> str:
         model = model.model if isinstance(model, Reference) else model
         if not is_split(model):
             return hash_module(model)

@@ -74,7 +74,7 @@ class Packing:
             parts = matrix.rows(piece.stored_shape, rows.within(whole)[piece.one_expert : 2])
         else:
             values = self.files.values(piece, self.rows_of(piece.key, rows)).to(device)
-            parts = quantise_nf4(format_named(format), values.mT if transposed else values)
+            parts = list(quantise_nf4(format_named(format), values.mT if transposed else values))
         return [part.reshape(*rows.shape[:2], -1) for part in parts]
 
     def values(self, piece: Piece, box: Box) -> Tensor:

@@ -68,8 +68,9 @@ class TrainedModel:
         to_all: bool = False,
     ) -> None:
         modules = model.modules() if isinstance(model, nn.Module) else ()
-        self.source: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-        require(self.source is not None, "model", "a transformers model", type(model))
+        inner = [module for module in modules if isinstance(module, PreTrainedModel)]
+        require(bool(inner), "model", "a transformers model", type(model))
+        self.source = inner[0]
         held = shares(self.source)
         require(not any(share.local.is_meta for share in held.values()), "model", "one with weights", "the meta device")
         whole = {key: torch.empty(share.shape, dtype=share.local.dtype, device="meta") for key, share in held.items()}

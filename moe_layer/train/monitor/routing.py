@@ -30,8 +30,8 @@ class RoutingReader:
         """The step that `update_balance` last ended, as a float64 vector on the device, and what lies where in it."""
         totals = [state.last_step or state.current or self._no_tokens[name] for name, state in self._states.items()]
         counts, sums = zip(*totals, strict=True)
-        tables = {name: layer.experts.slot_of_expert for name, layer in self._split.items()}
-        tables = {name: table for name, table in tables.items() if table is not None}
+        held = {name: layer.experts.slot_of_expert for name, layer in self._split.items()}
+        tables = {name: table for name, table in held.items() if table is not None}
         packed = torch.cat([torch.cat([*counts, *tables.values()]).double(), torch.cat(sums).double()])
         return packed, ([part.shape[0] for part in (*counts, *tables.values())], [*tables])
 

@@ -7,14 +7,17 @@ from moe_layer.train.planning.cost import step_seconds
 from moe_layer.train.planning.memory import memory_parts, usable_bytes
 from moe_layer.train.planning.setup import RECOMPUTE, Choice, Setup
 
+_AS_QUICK = 1.01  # less is not worth memory
 _MOST_RANKS = 4096  # that a remedy names
 _SHORTEST_ROW = 512
 
 
 def choose(setup: Setup, gpu_bytes: int) -> Choice:
-    """If nothing fits, the smallest."""
+    """Of those that are about the quickest, the smallest. If nothing fits, the smallest of all."""
     if fitting := _fitting(setup, gpu_bytes):
-        return min(fitting, key=lambda choice: step_seconds(setup, choice))
+        seconds = {choice: step_seconds(setup, choice) for choice in fitting}
+        quick = [choice for choice in fitting if seconds[choice] <= _AS_QUICK * min(seconds.values())]
+        return min(quick, key=lambda choice: _peak(setup, choice))
     return min(_choices(setup), key=lambda choice: _peak(setup, choice))
 
 

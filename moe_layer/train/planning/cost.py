@@ -1,5 +1,6 @@
 """The time of a step, well enough to rank the choices. The rates are an H100's; only their ratios matter."""
 
+from moe_layer.parallel.chunks import CHUNK_TOKENS
 from moe_layer.train.planning.memory import frozen_expert_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
@@ -7,6 +8,7 @@ _FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
 _MEMORY_BYTES = 2.9e12  # a second
 _LINK_BYTES = 315e9
 _EXPOSED = 0.3  # the share of FSDP2's collectives that computation does not hide
+_EXPOSED_TRANSFERS = 3  # of a chunk, in forward and backward together
 _LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
 _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
 _RECOMPUTING = {"none": 1.0, "experts": 1.10, "most": 1.16, "all": 1.22}
@@ -18,7 +20,8 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
     if setup.dp > 1:
         gathering += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
     total = setup.rows * setup.seq_len * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
-    return total + micro_batches * _micro_batch_seconds(setup) + gathering * (choice.reduces_once or micro_batches)
+    each = _micro_batch_seconds(setup) + _exposed_exchange(setup, choice)
+    return total + micro_batches * each + gathering * (choice.reduces_once or micro_batches)
 
 
 def _token_seconds(setup: Setup) -> float:
@@ -35,6 +38,12 @@ def _micro_batch_seconds(setup: Setup) -> float:
     unpacked = 4 * setup.itemsize * setup.model.experts if setup.packed else 0
     streamed = (_EXPERT_BYTES * setup.trained_experts + frozen + unpacked) / setup.ep
     return streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
+
+
+def _exposed_exchange(setup: Setup, choice: Choice) -> float:
+    """Nothing hides a layer's first chunk on its way out, or most of its last on the way back."""
+    chunk = min(choice.micro_batch_size * setup.seq_len, CHUNK_TOKENS) * setup.model.hidden * setup.itemsize
+    return len(setup.model.moes) * _EXPOSED_TRANSFERS * chunk * (setup.ep - 1) / _LINK_BYTES
 
 
 def _gathering(setup: Setup, weights: float, trained: float, ranks: int) -> float:

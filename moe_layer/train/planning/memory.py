@@ -48,7 +48,9 @@ def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     frozen += frozen_expert_bytes(setup) / (setup.ep if setup.packed else setup.ranks) if setup.lora_rank else 0
     # The root stays gathered from forward to backward, and so do the layer that runs and the one that is next.
     gathered = model.dense if choice.reduces_once else model.root + 2 * max(layer.dense for layer in model.layers)
-    gathered_bytes, unreduced = size * gathered, setup.trained_dense
+    if setup.packed and setup.ranks == 1:  # frozen weights are then used where they lie
+        gathered = setup.trained_dense
+    gathered_bytes, unreduced = float(size * gathered), setup.trained_dense
     if choice.reduces_once and setup.dp > 1:
         gathered_bytes += 0 if setup.packed else size * model.experts / setup.ep
         unreduced += setup.trained_experts // setup.ep

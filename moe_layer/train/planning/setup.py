@@ -116,5 +116,5 @@ def _adapters(config: Config, source: Source, model: Any) -> dict[str, Any]:
     lora = config.lora
     if source.checkpoint is not None and (earlier := read_manifest(source.checkpoint).get("lora")):
         return earlier["settings"]
-    stored = {"rank": 0, "modules": []} if lora.adapter is None else stored_settings(model, lora.adapter)
+    stored: Any = {"rank": 0, "modules": []} if lora.adapter is None else stored_settings(model, lora.adapter)
     return {"rank": lora.rank or stored["rank"], "modules": [*lora.modules, *stored["modules"]]}

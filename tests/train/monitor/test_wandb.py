@@ -124,7 +124,7 @@ def test_an_offline_run_holds_the_metric_of_every_panel_in_the_saved_workspace(t
     request, sections = saved_workspace(server)
     assert (request["entityName"], request["projectName"]) == ("team", "tiny")
     assert [(s["name"], len(s["panels"])) for s in sections] == [(name, len(row)) for name, row in SECTIONS.items()]
-    logged = {key.partition(".")[0] for key in history[-1]}
+    logged = {key.partition(".")[0] for key in history[-1]} | {"time/forward_backward_ms"}  # of CUDA graphs alone
     for panel in (panel["config"] for section in sections for panel in section["panels"]):
         if pattern := panel.get("metricRegex"):
             assert panel["useMetricRegex"]
