@@ -55,7 +55,7 @@ class Layers:
                 with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
                     return self._compiled(layer, *args, **kwargs)
             except tracing_errors() as error:
-                reason = str(error).strip().partition("\n")[0]
+                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
                 self._say(f"{type(layer).__name__} does not compile whole, so the layers run eagerly: {reason}")
                 self._compiled = None
                 self._tell_experts()

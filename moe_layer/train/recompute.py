@@ -61,5 +61,10 @@ def _checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _policy(kept: tuple[str, ...], context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())  # and so must not run again
     name = op.name().partition(".")[0]
-    keep = draws or (name in kept and not (name in _GEMMS and args[-1].shape[-2] <= _ADAPTER_DEPTH))
+    keep = draws or (name in kept and (name not in _GEMMS or _depth(args) > _ADAPTER_DEPTH))
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _depth(gemm_arguments: tuple[Any, ...]) -> int:
+    """A bias may come before the two matrices, and a dtype after them."""
+    return [each for each in gemm_arguments if isinstance(each, torch.Tensor)][-1].shape[-2]

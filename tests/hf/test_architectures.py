@@ -92,12 +92,14 @@ def test_adopted_experts_in_bf16_on_the_gpu(architecture, changes):
         experts.register_forward_hook(lambda _, args, y, name=name: calls.update({name: args}))
     model(**batch(length=64, device="cuda"), use_cache=False).loss.backward()
     for name, (x, ids, weights) in calls.items():
-        results, grad = [], torch.randn_like(x)
-        for experts, dtype in (
-            (model.get_submodule(name), x.dtype),
-            (stock.get_submodule(name).double(), torch.double),
-        ):
+        grad, theirs = torch.randn_like(x), stock.get_submodule(name)
+
+        def run(experts, x=x, ids=ids, weights=weights, grad=grad):
+            dtype = experts.down_proj.dtype
             leaves = [x.detach().to(dtype).requires_grad_(), weights.detach().to(dtype).requires_grad_()]
             y = experts(leaves[0], ids, leaves[1])
-            results.append([y, *torch.autograd.grad(y, [*leaves, *experts.parameters()], grad.to(dtype))])
-        assert max(relative_error(got, want) for got, want in zip(*results, strict=True)) < 2e-2, name
+            return [y, *torch.autograd.grad(y, [*leaves, *experts.parameters()], grad.to(dtype))]
+
+        # Rounding moves values across a clamp or a kink, whatever computes them, so stock in bf16 sets the bound.
+        for ours, rounded, exact in zip(run(model.get_submodule(name)), run(theirs), run(theirs.double()), strict=True):
+            assert relative_error(ours, exact) < max(2e-2, 1.5 * relative_error(rounded, exact)), name

@@ -133,7 +133,7 @@ def test_the_fast_path_follows_the_eager_one_through_an_evaluation_and_a_resume(
     eager, fast = (Job(tmp_path / name, *GPU_RUN, *settings, model=GPU_MODEL) for name in ("eager", "fast"))
     fast.run("train.steps=4", ranks=ranks, device="cuda")
     outcome, *_ = fast.run(ranks=ranks, device="cuda", patch=counting_replays)
-    assert "eagerly" not in outcome.output
+    assert "eagerly" not in outcome.output, outcome.output
     assert outcome.found, outcome.output
     eager.run(*EAGER, "parallel.dispatch=counted", "parallel.rebalance_every=0", ranks=ranks, device="cuda")
     assert_follows(fast, eager, tolerance)

@@ -40,7 +40,7 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
 def _choices(setup: Setup) -> Iterator[Choice]:
     for size in [setup.micro_batch_size] if setup.micro_batch_size else _divisors(setup.rows):
         for recompute in [setup.recompute] if setup.recompute else RECOMPUTE:
-            may_wait = size < setup.rows and setup.zero_stage is None
+            may_wait = size < setup.rows and setup.zero_stage is None and not (setup.packed and setup.ranks == 1)
             for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
                 yield Choice(size, recompute, once)
 

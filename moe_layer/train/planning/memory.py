@@ -107,7 +107,11 @@ def _loss(setup: Setup, tokens: int, head: int) -> float:
     logits = tokens * setup.model.head // H
     if not setup.fused_loss:
         return 12 * logits + size * head  # in fp32: their log-softmax, its gradient and theirs
-    return 4 * head + max(min(size * logits, _LOGITS_CHUNK), size * head) + tokens * H * (4 + 3 * size)
+    return (
+        4 * head
+        + max(min(size * logits, _LOGITS_CHUNK if head else _LOGITS_CHUNK / 4), size * head)
+        + tokens * H * (4 + 3 * size)
+    )
 
 
 def _kept(setup: Setup, layer: Layer, recompute: str, tokens: int) -> float:
