@@ -30,6 +30,7 @@ SUITES = {
 COMMANDS = {
     "bench": Command(SUITES["block"].module, "measure speed, memory and accuracy"),
     "plan": Command("moe_layer.train.planning.command", "say how a job would use its GPUs, and whether it fits"),
+    "preview": Command("moe_layer.train.preview", "print a job's data as the model will get it"),
     "tune": Command("moe_layer.bench.tune", "search for this GPU's best tiles, and save them"),
     "export": Command(
         "moe_layer.train.export", "turn a training checkpoint into a transformers model or a PEFT adapter"

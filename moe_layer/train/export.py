@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
             _check_adapter_is_all(model, name, base, tensors, fetch, args.drop)
             factors = collect(model, lambda key: fetch(key, Box.whole(tensors[key].shape)).to(dtype or torch.float32))
             peft_format.write(args.output, model, factors, name)
+            model.generation_config.to_json_file(args.output / GENERATION_CONFIG_NAME)
             if (tokenizer := stored_tokenizer(folder)) is not None:
                 tokenizer.save_pretrained(args.output)
             print(f"Exported {folder} to {args.output} as an adapter for {name}")

@@ -18,7 +18,7 @@ from moe_layer.train.engines import DTYPES, Engine, build_engine
 from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.loop import Loop
 from moe_layer.train.lora import LoraPlan, base_may_move, plan_lora
-from moe_layer.train.model import Source, check_expert_count, files_of, new_model, origin_name, resumed_model
+from moe_layer.train.model import Source, check_expert_count, files_of, new_model, origin_name, resumed_model, stop_at
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.planning.sizes import empty_model
 from moe_layer.train.rebalancing import Rebalancer
@@ -91,6 +91,7 @@ def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> N
         rebalancer = Rebalancer(engine, config.parallel.rebalance_every)
         if checkpoint is not None and config.parallel.rebalance_every:
             checkpoints.load_if_there(checkpoint, rebalancer.state(), world)
+    stop_at(engine.model, data.stop_ids)
     lines = [*describe(engine.model, config, world), *inputs.choices, f"Data: {data.summary}", *lines]
     if config.checkpoint.every:
         lines += check_room(checkpoints.state_of(engine), folder, config, world, start_step)
@@ -155,7 +156,7 @@ def _open_inputs(folder: Path, config: Config, world: World) -> _Inputs:
             fixed = fixed_settings(config, world.size, data_fingerprint)
             if checkpoint is not None:
                 before, now = (each if config.train.steps else of_the_weights(each) for each in (saved["fixed"], fixed))
-                require_agreement(checkpoint, before, now, config.checkpoint.allow_changes)
+                require_agreement(checkpoint, before, now, config.checkpoint.allow_changes, saved["format"])
             return fixed
 
         agreed_settings(None)
@@ -163,14 +164,14 @@ def _open_inputs(folder: Path, config: Config, world: World) -> _Inputs:
         source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
         check_expert_count(source, config.parallel.ep)
         lora = plan_lora(source, config, folder, resuming=checkpoint is not None)
-        choices = _choose_packing(config, source) + choose_speed_settings(config, source, world, saved)
+        choices = choose_packing(config, source) + choose_speed_settings(config, source, world, saved)
         data = _load_data(config, tokenizer, source.config.get_text_config().vocab_size, world)
         if len(set(world.gather(data.fingerprint))) > 1:
             raise ValueError("the ranks read different data: give every node the same files under data.path")
         return _Inputs(checkpoint, saved, agreed_settings(data.fingerprint), tokenizer, source, lora, data, choices)
 
 
-def _choose_packing(config: Config, source: Source) -> list[str]:
+def choose_packing(config: Config, source: Source) -> list[str]:
     obstacle = obstacle_to_packing(empty_model(source))
     if obstacle is not None and config.data.pack:
         raise ValueError(f"data.pack=true would let documents see each other: {obstacle}")

@@ -150,6 +150,15 @@ def recorded_origin(manifest: dict[str, Any]) -> str | None:
     return manifest.get("origin", None if typed is None or _checkpoint_in(typed) else typed)
 
 
+def stop_at(model: Any, ids: list[int]) -> None:
+    """A model that learns to end its answers with these must stop at them, also if its base never did."""
+    stops = model.generation_config.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    if new := [each for each in ids if each not in stops]:
+        model.generation_config.eos_token_id = [*stops, *new]
+        model.generation_config._from_model_config = False  # or `generate` would derive it from the config again
+
+
 def check_expert_count(source: Source, ep: int) -> None:
     """Before the data is tokenised, and in the job's own words."""
     config = source.config.get_text_config()

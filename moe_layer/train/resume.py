@@ -64,7 +64,9 @@ def sequences_drawn(manifest: dict[str, Any]) -> int:
     return manifest.get("drawn", manifest["step"] * manifest["fixed"]["train.global_batch_size"])
 
 
-def require_agreement(checkpoint: Path, saved: dict[str, Any], given: dict[str, Any], allowed: list[str]) -> None:
+def require_agreement(
+    checkpoint: Path, saved: dict[str, Any], given: dict[str, Any], allowed: list[str], format: int
+) -> None:
     """Until the data is tokenised `given` has no digest, and the rest is compared without it."""
     keys = [key for key in sorted(saved.keys() | given.keys()) if key != _DATA or _DATA in given]
     # A setting that is newer than the checkpoint was at its default.
@@ -82,6 +84,11 @@ def require_agreement(checkpoint: Path, saved: dict[str, Any], given: dict[str, 
         else f"{key.removeprefix('layout.')} was {before[key]} and is {given.get(key)}"
         for key in differing
     )
+    if _DATA in differing and format == 1:
+        changes += (
+            ". If the files have not, the release that saved it misread them: it could train on tool results and on "
+            "answers marked not to be learned, and leave out stop tokens, tool calls, reasoning and system columns"
+        )
     remedy = f"Choose another run.dir, with model={checkpoint} to start from these weights"
     if any(key.startswith(("layout.", "engine.")) for key in differing):
         remedy = f"DeepSpeed's optimizer state fits only the engine and the layout that saved it. {remedy}"

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from moe_layer.parallel import global_state_dict, local_part
 from moe_layer.train import checkpoints
-from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint
+from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint, write_checksums
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.spies import before
@@ -168,16 +168,16 @@ def test_a_missing_shard_is_named_and_the_checkpoint_before_can_be_used(job):
 def test_a_shard_of_garbage_is_an_error(job):
     shard = find_checkpoint(job.folder) / "__0_0.distcp"
     shard.write_bytes(bytes(shard.stat().st_size))
-    assert "cannot load the checkpoint" in job.error()
+    assert "__0_0.distcp is not the one that was saved" in job.error()
 
 
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
         ("__0_0.distcp", lambda data: data[:-1], "__0_0.distcp is cut short"),
-        (".metadata", lambda data: data[:100], ".metadata cannot be read"),
+        (".metadata", lambda data: data[:100], ".metadata differs from its checksum"),
         ("checkpoint.json", lambda data: data[:100], "checkpoint.json cannot be read"),
-        ("checkpoint.json", lambda data: json.dumps({"format": 2}).encode(), "upgrade moe_layer"),
+        ("checkpoint.json", lambda data: json.dumps({"format": 3}).encode(), "upgrade moe_layer"),
     ],
 )
 def test_damaged_and_newer_files_are_named(job, name, damage, message):
@@ -199,6 +199,7 @@ class MakesFolder:
 def test_a_checkpoint_cannot_run_code(job, tmp_path):
     folder, evidence = find_checkpoint(job.folder), tmp_path / "evidence"
     (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(evidence)))
+    write_checksums(folder)
     assert "mkdir, which is not plain data" in job.error()
 
     shutil.rmtree(folder)

@@ -2,6 +2,7 @@
 
 tokens.bin    int32: every document's tokens, end to end, as `encoder` stores them
 lengths.bin   int64: each document's length
+*.crc         uint32: the CRC-32 of each 16 KiB of the file of that name
 """
 
 import hashlib
@@ -10,15 +11,19 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from moe_layer.train.console import note, progress_bar
+from moe_layer.train.data.checked import damaged
 from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.data.documents import Document
+from moe_layer.train.data.documents import EMPTY, Document
 from moe_layer.train.data.encoder import TOKEN, Encoder
+from moe_layer.train.data.omissions import Omissions
 from moe_layer.train.data.sources import Source
-from moe_layer.train.data.store import FORMAT_VERSION, Facts, build_once
+from moe_layer.train.data.store import FORMAT_VERSION, Facts, build_once, facts_if_whole
+from moe_layer.train.data.tokenizer import as_in_format_1
 
 INDEX = np.dtype("<i8")
 _BATCH_CHARACTERS = 1 << 20  # enough for the tokenizer's threads; it takes about 100 bytes for each
@@ -29,15 +34,11 @@ _BATCH_DOCUMENTS = 4096
 class Corpus:
     folder: Path
     documents: int
-    conversations: int
+    conversations: int  # and other documents that stay whole
     tokens: int
     largest_id: int
     digest: str  # of the two files
-    empty_rows: int
-    first_empty_row: str | None
-
-    def memory_map(self) -> np.ndarray:
-        return np.memmap(self.folder / "tokens.bin", TOKEN, "r")
+    left_out: Omissions
 
     def read(self) -> Iterator[np.ndarray]:
         """Each document's tokens. Not through the map, whose pages would count as this process's memory."""
@@ -49,8 +50,9 @@ class Corpus:
 
 def tokenise(source: Source, encoder: Encoder, config: DataConfig, *, announce_wait: bool) -> Corpus:
     identity = source.identity()
-    key = hashlib.sha256(json.dumps([identity, encoder.identity], sort_keys=True).encode()).hexdigest()
-    folder = cache_root(config) / f"v{FORMAT_VERSION}-{key[:24]}"
+    if (released := _of_format_1(source, identity, encoder, config)) is not None:
+        return released
+    folder = _folder(config, FORMAT_VERSION, [identity, encoder.identity])
 
     def build(partial: Path) -> Facts:
         facts = _write(source, encoder, partial)
@@ -62,7 +64,38 @@ def tokenise(source: Source, encoder: Encoder, config: DataConfig, *, announce_w
         if announce_wait:
             note(f"Waiting for another process to tokenise {source.name}")
 
-    return Corpus(folder, **build_once(folder, build, on_wait)["corpus"])
+    facts = build_once(folder, build, on_wait)["corpus"]
+    return Corpus(folder, **facts | {"left_out": Omissions(facts["left_out"])})
+
+
+def _folder(config: DataConfig, version: int, identity: Any) -> Path:
+    return (
+        cache_root(config)
+        / f"v{version}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]}"
+    )
+
+
+def _of_format_1(source: Source, identity: Any, encoder: Encoder, config: DataConfig) -> Corpus | None:
+    """Only of plain text: rows are now read with more care. Having no checksums, it is checked against its digest."""
+    definition, template, special_tokens = encoder.identity
+    folder = _folder(config, 1, [identity, [definition, as_in_format_1(template), special_tokens]])
+    if not source.is_plain_text or (found := facts_if_whole(folder)) is None:
+        return None
+    facts, digest = found["corpus"], hashlib.sha256()
+    empty, first = facts.pop("empty_rows"), facts.pop("first_empty_row")
+    corpus = Corpus(folder, **facts, left_out=Omissions({EMPTY: (empty, first)} if empty else {}))
+    try:
+        for document in corpus.read():
+            digest.update(_digested(document))
+    except (ValueError, OverflowError, MemoryError):  # from a damaged length
+        digest.update(b"damaged")
+    if digest.hexdigest() != corpus.digest:
+        raise damaged(folder / "tokens.bin")
+    return corpus
+
+
+def _digested(document: np.ndarray) -> bytes:
+    return len(document).to_bytes(8, "little") + document.tobytes()
 
 
 def cache_root(config: DataConfig) -> Path:
@@ -71,8 +104,8 @@ def cache_root(config: DataConfig) -> Path:
 
 
 def _write(source: Source, encoder: Encoder, folder: Path) -> Facts:
-    counts = dict.fromkeys(("documents", "conversations", "tokens", "largest_id", "empty_rows"), 0)
-    first_empty_row = None
+    counts = dict.fromkeys(("documents", "conversations", "tokens", "largest_id"), 0)
+    left_out = encoder.dropped = Omissions()
     digest = hashlib.sha256()
     with (
         open(folder / "tokens.bin", "wb") as token_file,
@@ -81,18 +114,19 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> Facts:
     ):
         for rows, done in _batches(source):
             documents = [row for row in rows if row.content]
-            counts["empty_rows"] += len(rows) - len(documents)
-            first_empty_row = first_empty_row or next((row.where for row in rows if not row.content), None)
+            for row in rows:
+                if not row.content:
+                    left_out.add(row.left_out, row.where)
             if not documents:
                 continue
             encoded = encoder.encode(documents)
             for document in encoded:
-                digest.update(len(document).to_bytes(8, "little") + document.tobytes())
+                digest.update(_digested(document))
             tokens = np.concatenate(encoded, dtype=TOKEN)
             token_file.write(tokens.tobytes())
             length_file.write(np.array([len(document) for document in encoded], INDEX).tobytes())
             counts["documents"] += len(documents)
-            counts["conversations"] += sum(isinstance(document.content, list) for document in documents)
+            counts["conversations"] += sum(document.stays_whole for document in documents)
             counts["tokens"] += len(tokens)
             counts["largest_id"] = int(np.maximum(tokens, ~tokens).max(initial=counts["largest_id"]))
             show(done, f"{counts['tokens']:,} tokens")
@@ -100,7 +134,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> Facts:
         raise DataError(f"{source.name}: holds no text")
     return {
         "source": source.name,
-        "corpus": {**counts, "digest": digest.hexdigest(), "first_empty_row": first_empty_row},
+        "corpus": {**counts, "digest": digest.hexdigest(), "left_out": left_out},
     }
 
 
@@ -109,8 +143,7 @@ def _batches(source: Source) -> Iterator[tuple[list[Document], int]]:
     size = 0
     for document, done in source.read():
         batch.append(document)
-        content = document.content
-        size += len(content) if isinstance(content, str) else sum(len(message["content"]) for message in content)
+        size += document.size
         if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
             yield batch, done
             batch, size = [], 0

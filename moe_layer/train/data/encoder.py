@@ -13,7 +13,9 @@ import numpy as np
 
 from moe_layer.train.data import chat
 from moe_layer.train.data.config import DataError
-from moe_layer.train.data.documents import Document
+from moe_layer.train.data.documents import Completion, Document, Tokens
+from moe_layer.train.data.omissions import Omissions
+from moe_layer.train.data.template import Template
 from moe_layer.train.data.tokenizer import byte_tokenizer
 
 TOKEN = np.dtype("<i4")
@@ -26,7 +28,8 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         from tokenizers import Tokenizer
 
-        self._tokenizer = tokenizer
+        self._tokenizer, self.dropped = tokenizer, Omissions()
+        self._templates: dict[str, Template] = {}
         # A copy, because transformers leaves the padding and truncation of its last call set.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
@@ -44,12 +47,50 @@ class Encoder:
 
     def encode(self, documents: Sequence[Document]) -> list[np.ndarray]:
         texts = iter(self._texts([d.content for d in documents if isinstance(d.content, str)]))
-        chats = iter(self._conversations([d for d in documents if not isinstance(d.content, str)]))
-        encoded = [next(texts if isinstance(document.content, str) else chats) for document in documents]
-        for tokens in encoded:
+        chats = iter(self._conversations([d for d in documents if isinstance(d.content, list)]))
+        encoded = []
+        for content, *_ in documents:
+            if isinstance(content, Tokens):
+                tokens = np.where(True if content.is_target is None else content.is_target, content.ids, ~content.ids)
+            else:
+                tokens = (
+                    self._completion(content)
+                    if isinstance(content, Completion)
+                    else next(texts if isinstance(content, str) else chats)
+                )
             if len(tokens) and tokens[0] >= 0:
                 tokens[0] = ~tokens[0]
+            encoded.append(tokens.astype(TOKEN, copy=False))
         return encoded
+
+    def stop_ids(self) -> list[int]:
+        """Of the tokens that end an answer."""
+        stops = self._template(None).stop_tokens() if self._tokenizer.chat_template else []
+        return self._tokenizer.convert_tokens_to_ids(stops)
+
+    def _template(self, tools: list[Any] | None) -> Template:
+        if (source := self._tokenizer.get_chat_template(tools=tools)) not in self._templates:
+            self._templates[source] = Template(self._tokenizer, source)
+        return self._templates[source]
+
+    def _completion(self, pair: Completion) -> np.ndarray:
+        """Tokenised as one text. A token across the border counts as the completion's."""
+        whole, prompt = self._texts([pair.prompt + pair.completion, pair.prompt])
+        shared = min(len(whole), len(prompt)) - 1  # without the end of the text
+        border = next(iter(np.flatnonzero(whole[:shared] != prompt[:shared])), shared)
+        return np.concatenate([~whole[:border], whole[border:]])
+
+    def _rendered(self, document: Document) -> chat.Rendered:
+        if not self._tokenizer.chat_template:
+            raise DataError(
+                f"{document.where}: holds messages, but the tokenizer has no chat template; "
+                "set data.chat_template to a Jinja file, or data.tokenizer to an instruction model's"
+            )
+        messages, tools = self._defused(document.content), self._defused(document.tools)
+        rendered = chat.render(self._template(tools), messages, tools, self._tokenizer.eos_token, document.where)
+        for what, count in rendered.dropped.items():
+            self.dropped.add(f"{what} that the chat template has", document.where, count)
+        return rendered
 
     def _texts(self, texts: list[str]) -> list[np.ndarray]:
         rows: list[Any]
@@ -65,13 +106,13 @@ class Encoder:
         ]
 
     def _conversations(self, documents: list[Document]) -> list[np.ndarray]:
-        rendered = [chat.render(self._tokenizer, self._defused(document)) for document in documents]
+        rendered = [self._rendered(document) for document in documents]
         # The template writes the special tokens. A post-processor would also trim white space from the offsets.
         self._backend.encode_special_tokens, self._backend.post_processor = False, None
-        parts = [part for text, _ in rendered for part in text.split(_CUT)]
+        parts = [part for text, *_ in rendered for part in text.split(_CUT)]
         encodings = iter(self._backend.encode_batch(parts, add_special_tokens=False))
         encoded = []
-        for document, (text, spans) in zip(documents, rendered, strict=True):
+        for document, (text, spans, _) in zip(documents, rendered, strict=True):
             ids, offsets, at = [], [], 0
             for part in text.split(_CUT):
                 encoding = next(encodings)
@@ -81,20 +122,16 @@ class Encoder:
             tokens, (starts, ends) = np.concatenate(ids), np.concatenate(offsets).T
             is_target = np.zeros(len(tokens), bool)
             for start, end in spans:
-                is_target |= (starts < end) & (ends > start)
+                is_target[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = True
             if not is_target.any():
                 raise DataError(f"{document.where}: the chat template writes nothing for the assistant's turns")
             encoded.append(np.where(is_target, tokens, ~tokens))
         return encoded
 
-    def _defused(self, document: Document) -> Document:
+    def _defused(self, value: Any) -> Any:
         """Puts a cut inside each special token that the messages spell. Its two sides are tokenised apart."""
-
-        def defuse(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._special.sub(lambda found: found[0][0] + _CUT + found[0][1:], value)
-            if isinstance(value, dict):
-                return {key: defuse(item) for key, item in value.items()}
-            return [defuse(item) for item in value] if isinstance(value, list) else value
-
-        return document._replace(content=defuse(document.content), tools=defuse(document.tools))
+        if isinstance(value, str):
+            return self._special.sub(lambda found: found[0][0] + _CUT + found[0][1:], value)
+        if isinstance(value, dict):
+            return {key: self._defused(item) for key, item in value.items()}
+        return [self._defused(item) for item in value] if isinstance(value, list) else value

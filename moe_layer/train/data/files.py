@@ -1,6 +1,7 @@
 """Finds a user's files."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _ABOUT_THE_DATA = re.compile(r"(readme|license|licence)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
@@ -23,18 +25,26 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix)
 
 
-def find_files(pattern: str, key: str) -> tuple[list[Path], list[Path]]:
+def find_files(pattern: str, key: str, split: str | None = None) -> tuple[list[Path], list[Path]]:
     """The files to read, in an order that is the same on every machine, and those of a folder that are passed over."""
     path = Path(pattern).expanduser()
     matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
     if not matches:
         raise DataError(f"{key}: nothing is at {path.absolute()} (for a Hugging Face data set, use data.dataset)")
+    if split not in (None, "train") and not any((match / "dataset_dict.json").is_file() for match in matches):
+        raise DataError(f"data.split chooses a part of a saved data set, or of data.dataset, which is not set: {path}")
     files: set[Path] = set()
     others: set[Path] = set()
     for match in matches:
         if match.is_dir():
-            for file in _walk(match):
-                (files if format_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name) else others).add(file)
+            found = list(_walk(_chosen_split(match, key, split)))
+            saved = {file.parent: names for file in found if (names := _saved_files(file)) is not None}
+            for file in found:
+                is_data = format_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name)
+                (files if (file.name in saved[file.parent] if file.parent in saved else is_data) else others).add(file)
+            files.update(
+                folder / name for folder, names in saved.items() for name in names
+            )  # a missing one is an error
         elif match.is_file():
             files.add(match)
         else:
@@ -44,6 +54,26 @@ def find_files(pattern: str, key: str) -> tuple[list[Path], list[Path]]:
             f"{key}: {path} holds no {', '.join(FORMATS)} file; name other text files with a glob, such as '**/*.py'"
         )
     return sorted(files), sorted(others - files)
+
+
+def _chosen_split(folder: Path, key: str, split: str | None) -> Path:
+    """Of what `DatasetDict.save_to_disk` wrote."""
+    if not (folder / "dataset_dict.json").is_file():
+        return folder
+    if split is None or not (folder / split).is_dir():
+        splits = ", ".join(sorted(path.name for path in folder.iterdir() if path.is_dir()))
+        raise DataError(f"{key}: {folder} has the splits {splits}; name the folder of one")
+    return folder / split
+
+
+def _saved_files(file: Path) -> list[str] | None:
+    """Those that the state of `save_to_disk` lists. Beside them lie the caches of whatever was later done to it."""
+    if file.name != "state.json" or not file.with_name("dataset_info.json").is_file():
+        return None
+    try:
+        return [entry["filename"] for entry in json.loads(file.read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{file}: cannot be read as the state of a saved data set: {error!r}") from None
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -56,5 +86,7 @@ def _walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
+        if "dataset_dict.json" in names:
+            raise DataError(f"{parent} is a saved data set with several splits; name it, or one of them, by itself")
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         yield from (Path(parent, name) for name in names if not name.startswith((".", "~$")))

@@ -10,7 +10,7 @@ from typing import Any
 
 from moe_layer.train.data.config import DataError
 from moe_layer.train.data.documents import find_column
-from moe_layer.train.data.input_file import InputFile
+from moe_layer.train.data.input_file import LONGEST_ROW, InputFile
 
 _BLOCK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # joined files have a byte-order mark inside, and DOS ends one with Ctrl-Z
@@ -81,6 +81,8 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._at :]
+        if len(rest) > LONGEST_ROW and not rest.isspace():
+            raise self._broken(f"Longer than {LONGEST_ROW:,} characters")
         more = self._file.checked(self._stream.read(max(_BLOCK, len(rest))), self.line + rest.count("\n"))
         self._buffer, self._at = rest + more, 0
         return bool(more)

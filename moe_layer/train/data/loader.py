@@ -64,7 +64,7 @@ class Data:
                     f"the tokenizer gives id {largest:,}, but the model's vocabulary has {vocab_size:,} entries; "
                     "set data.tokenizer to the model's own"
                 )
-            return Sequences(corpus, seq_len, packs=config.pack is not False)
+            return Sequences(corpus, seq_len, packs=config.pack is not False, overlong=config.overlong)
 
         self._training = prepare(source)
         self._evaluation = prepare(eval_source) if eval_source else self._training
@@ -83,13 +83,22 @@ class Data:
                 f"too little data for one batch of {global_batch_size:,} sequences: {source.name} has {amount}. "
                 "Add data, or lower train.global_batch_size or train.seq_len"
             )
-        self.summary = f"{source.name}: {amount}"
-        if corpus.empty_rows:
-            self.summary += f". Empty rows or files left out: {corpus.empty_rows:,}, from {corpus.first_empty_row}"
+        notes = corpus.left_out.sentences()
         if self._training.too_long:
-            self.summary += f". Documents cut because they are longer than train.seq_len: {self._training.too_long:,}"
+            fate = {"split": "cut", "truncate": "truncated", "drop": "dropped"}[config.overlong]
+            notes.append(f"Documents {fate} because they are longer than train.seq_len: {self._training.too_long:,}")
+        self.summary = ". ".join([f"{source.name}: {amount}", *notes])
+        self.stop_ids = encoder.stop_ids() if corpus.conversations else []
         # Of the tokens, so that files may move between a checkpoint and its resume.
-        self.fingerprint = hashlib.sha256(f"{corpus.digest} {seq_len} {self._set_aside}".encode()).hexdigest()[:16]
+        packed = f"{corpus.digest} {seq_len} {self._set_aside}{self._training.variant}"
+        self.fingerprint = hashlib.sha256(packed.encode()).hexdigest()[:16]
+
+    def epoch_totals(self) -> tuple[int, int]:
+        """The real tokens and the targets of one pass over the training sequences."""
+        held_out = _split_order(self._training, np.arange(self._set_aside))
+        tokens, targets = self._training.all_totals()
+        fewer = self._training.totals(held_out) if self._set_aside else (0, 0)
+        return tokens - fewer[0], targets - fewer[1]
 
     def batch(self, step: int) -> Batch:
         """Steps count from 1. An epoch visits each training sequence once, and the next starts in mid-batch."""

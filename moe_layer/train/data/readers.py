@@ -1,35 +1,50 @@
 """One streaming reader for each format. Each knows the line that a row came from."""
 
-import csv
 import itertools
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.data.documents import Document, columns_to_read, find_column, require_column, to_document
+from moe_layer.train.data.csv_rows import csv_rows, looks_like_a_header
+from moe_layer.train.data.documents import Document, columns_to_read, find_column, to_document
 from moe_layer.train.data.files import format_of
 from moe_layer.train.data.input_file import InputFile
 from moe_layer.train.data.json_rows import json_rows
+from moe_layer.train.data.values import without_null_keys
 
 Rows = Iterator[tuple[Any, str]]  # a row, and where it is
 
+_BATCH_ROWS = 256
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"[^"]*"\s*:')
 LONGEST_TEXT = 1 << 18  # characters; a longer text file becomes several documents, so that memory stays flat
-_LONGEST_CELL = 1 << 26
-_SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\x1f"  # with one column, a line is one cell: commas are not quoted where the separator is ";"
-_LINES_ABOVE_HEADER = 20
 
 
 def read_documents(file: InputFile, config: DataConfig) -> Iterator[Document]:
-    """A file with an unknown ending is plain text."""
-    reader = {"text": _text, "json": _json, "csv": _csv, "parquet": _parquet}[format_of(file.path) or "text"]
-    rows = reader(file, config)
+    readers = {"text": _text, "json": _json, "csv": csv_rows, "tsv": csv_rows, "parquet": _parquet, "arrow": _arrow}
+    rows = readers.get(config.format or format_of(file.path) or "", _of_unknown_ending)(file, config)
     for row, where in itertools.chain([next(rows, ("", str(file.path)))], rows):  # an empty file counts as an empty row
         yield to_document(row, config.column, where)
+
+
+def _of_unknown_ending(file: InputFile, config: DataConfig) -> Rows:
+    """Plain text, such as source code, unless it starts as rows do."""
+    rows = _text(file, config)
+    for text, where in itertools.islice(rows, 1):
+        kind = (
+            "json" if _STARTS_AS_JSON.match(text) else "csv" if looks_like_a_header(text.partition("\n")[0]) else None
+        )
+        if kind is not None:
+            raise DataError(
+                f"{where}: looks like {kind.upper()} rows, but the file's ending does not say so. Rename it, or set "
+                f"data.format={kind} or data.format=text"
+            )
+        yield text, where
+    yield from rows
 
 
 def _text(file: InputFile, config: DataConfig) -> Rows:
@@ -75,75 +90,51 @@ def _wrapped_rows(row: object, column: str | None) -> list[Any] | None:
     return tables[0] if len(tables) == 1 else None
 
 
-def _csv(file: InputFile, config: DataConfig) -> Rows:
-    lines = (file.checked(line, number) for number, line in enumerate(file.text(), 1))
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    if not any(line.strip() for line in top):
-        return
-    above, separator = _find_header(top, file, config.column)
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    padded = f"{separator} " in top[above]
-    rows = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
-    header: list[str] = []
-    while True:
-        where = f"{file.path}, line {above + rows.line_num + 1}"
-        try:
-            cells = next(rows, None)
-        except csv.Error as error:
-            raise DataError(f"{where}: a quoted cell is not closed where it should be ({error})") from None
-        if cells is None:
-            return
-        if not header:
-            header = cells
-            width = max(index for index, name in enumerate(header, 1) if name.strip())
-            if header.count(column := require_column(header, config.column, where)) > 1:
-                raise DataError(f"{where}: {header.count(column)} columns are named {column!r}; rename all but one")
-        elif any(cell.strip() for cell in cells) and (width == 1 or cells != header):  # joined files repeat it
-            if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
-                raise DataError(
-                    f"{where}: the row has {len(cells)} cells and the header {len(header)}; "
-                    f"text that holds {separator!r} or a line break must be in double quotes"
-                )
-            yield dict(zip(header, cells, strict=False)), where
-
-
-def _find_header(top: list[str], file: InputFile, column: str | None) -> tuple[int, str]:
-    """How many lines (a title, Excel's `sep=;`) stand above the header, and the separator that reveals the column."""
-    separators = "\t" + _SEPARATORS if ".tsv" in file.path.name.lower() else _SEPARATORS
-
-    def split(line: str) -> tuple[list[str], str]:
-        splits = [(next(csv.reader([line], delimiter=s, skipinitialspace=True), []), s) for s in separators]
-        return max(splits, key=lambda split: (find_column(split[0], column) is not None, len(split[0])))
-
-    headers = [split(line[:10_000]) for line in top]
-    above: list[list[str]] = []
-    for cells, separator in headers:
-        filled = [cell for cell in cells if cell.strip()]
-        # A line as wide as this one is the real header, and this one a row that happens to say "text".
-        if find_column(cells, column) and (len(filled) == 1 or all(len(other) < len(filled) for other in above)):
-            return len(above), separator if len(cells) > 1 else _NO_SEPARATOR
-        above.append(filled)
-    index = next((index for index, cells in enumerate(above) if len(cells) > 1), None)
-    if index is None:
-        index = next((index for index, cells in enumerate(above) if cells), 0)
-    require_column(headers[index][0], column, f"{file.path}, line {index + 1}")
-    return index, headers[index][1]
-
-
 def _parquet(file: InputFile, config: DataConfig) -> Rows:
-    import pyarrow
     import pyarrow.parquet
+
+    with _as_table(file, "Parquet") as content:
+        table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
+        columns = columns_to_read(table.schema_arrow.names, config.column, str(file.path))
+        yield from _numbered(table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False), file)
+
+
+def _arrow(file: InputFile, config: DataConfig) -> Rows:
+    """Batch by batch. `datasets` would map the file, whose pages then count as this process's memory."""
+    import pyarrow.ipc
+
+    is_stream = not file.content.peek(6).startswith(b"ARROW1")
+    with _as_table(file, "Arrow") as content:
+        table = pyarrow.ipc.open_stream(content) if is_stream else pyarrow.ipc.open_file(content)
+        columns = columns_to_read(table.schema.names, config.column, str(file.path))
+        batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
+        yield from _numbered((batch.select(columns) for batch in batches), file)
+
+
+@contextmanager
+def _as_table(file: InputFile, format: str) -> Iterator[Any]:
+    """Decompressed and seekable, since a table may be read from its end."""
+    import pyarrow
 
     with ExitStack() as stack:
         content = file.content
-        if content is not file.raw:  # Parquet is read from its end
+        if content is not file.raw:
             content = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file.content, content)
+            content.seek(0)
         try:
-            table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-            columns = columns_to_read(table.schema_arrow.names, config.column, str(file.path))
-            batches = table.iter_batches(256, columns=columns, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield row, f"{file.path}, row {number}"
+            yield content
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise DataError(f"{file.path}: cannot be read as Parquet: {one_line(error)}") from None
+            raise DataError(f"{file.path}: cannot be read as {format}: {one_line(error)}") from None
+
+
+def _numbered(batches: Iterator[Any], file: InputFile) -> Rows:
+    """`datasets` decodes its own types, such as the JSON text in which it stores objects of differing keys."""
+    from datasets import Features
+
+    numbers, features = itertools.count(1), None
+    for batch in batches:
+        features = features or Features.from_arrow_schema(batch.schema)
+        for start in range(0, len(batch), _BATCH_ROWS):
+            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                yield without_null_keys(features.decode_example(row)), f"{file.path}, row {next(numbers)}"

@@ -9,14 +9,16 @@ from typing import Any, Protocol
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.documents import Document, columns_to_read, to_document
-from moe_layer.train.data.files import find_files
+from moe_layer.train.data.files import find_files, format_of
 from moe_layer.train.data.input_file import open_file
 from moe_layer.train.data.readers import read_documents
+from moe_layer.train.data.values import without_null_keys
 
 
 class Source(Protocol):
     name: str
     size: int  # in any unit
+    is_plain_text: bool
 
     def identity(self) -> Any:
         """JSON that is quick to make, and changes whenever the documents may have."""
@@ -32,13 +34,16 @@ def training_source(config: DataConfig) -> Source:
 
 
 class Files:
-    def __init__(self, pattern: str, config: DataConfig, key: str) -> None:
-        self._config = config
-        self.files, others = find_files(pattern, key)
-        self.name = pattern
-        if self.files != [Path(pattern).expanduser()]:
+    def __init__(self, patterns: str | list[str], config: DataConfig, key: str) -> None:
+        self._config, patterns = config, [patterns] if isinstance(patterns, str) else patterns
+        found = [find_files(pattern, key, config.split if key == "data.path" else None) for pattern in patterns]
+        self.files = list(dict.fromkeys(file for files, _ in found for file in files))
+        others = sorted({file for _, passed_over in found for file in passed_over} - set(self.files))
+        self.name = ", ".join(patterns)
+        if self.files != [Path(pattern).expanduser() for pattern in patterns]:
             passed_over = f"; {len(others):,} passed over, such as {others[0].name}" if others else ""
             self.name += f" ({len(self.files):,} file{'s' * (len(self.files) > 1)}{passed_over})"
+        self.is_plain_text = all(format_of(file) == "text" for file in self.files)
         self.size = sum(size for _, size, *_ in _states(self.files))
 
     def shared_with(self, other: "Files") -> Path | None:
@@ -46,7 +51,8 @@ class Files:
         return next((file for file in self.files if file.resolve() in theirs), None)
 
     def identity(self) -> Any:
-        return [_states(self.files), self._config.column, self._config.document, self._config.encoding]
+        config = self._config
+        return [_states(self.files), config.column, config.document, config.encoding, *filter(None, [config.format])]
 
     def read(self) -> Iterator[tuple[Document, int]]:
         done = 0
@@ -57,6 +63,8 @@ class Files:
 
 
 class HubDataset:
+    is_plain_text = False
+
     def __init__(self, config: DataConfig) -> None:
         self.name, self._column = f"{config.dataset}, split {config.split}", config.column
         try:
@@ -76,13 +84,13 @@ class HubDataset:
 
     def read(self) -> Iterator[tuple[Document, int]]:
         for number, row in enumerate(self._table, 1):
-            yield to_document(row, self._column, f"{self.name}, row {number}"), number
+            yield to_document(without_null_keys(row), self._column, f"{self.name}, row {number}"), number
 
 
 class StandardLibrary:
     """The language reference and the modules' source: real prose and code that every installation has."""
 
-    name = "Python's standard library"
+    name, is_plain_text = "Python's standard library", True
     # Tests, generated tables, and what only some installations have.
     _LEFT_OUT = ("test", "site-", "dist-", "config-", "_sysconfig", "sitecustomize", "__", "encodings", "pydoc_data")
     _OPTIONAL = ("idlelib", "tkinter", "turtle", "lib2to3", "distutils", "ensurepip", "venv")

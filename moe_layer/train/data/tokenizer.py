@@ -8,7 +8,16 @@ from moe_layer.train.data.config import DataConfig, DataError
 
 BYTES = "bytes"
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+# ChatML, with tools and reasoning in Qwen's tags. Unlike Qwen's own template, it keeps every turn's reasoning.
 _CHATML = (
+    "{% if tools %}<|im_start|>tools{{ '\\n' }}{{ tools | tojson }}<|im_end|>{{ '\\n' }}{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}"
+    "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+_FORMAT_1_CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}{{ message.content }}<|im_end|>{{ '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
@@ -43,6 +52,11 @@ def byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=end, pad_token=end, chat_template=_CHATML, name_or_path=BYTES
     )
+
+
+def as_in_format_1(template: Any) -> Any:
+    """A cache of that format is named after the template that the tokenizer then had."""
+    return _FORMAT_1_CHATML if template == _CHATML else template
 
 
 def _pretrained(name: str) -> Any:

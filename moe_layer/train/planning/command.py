@@ -31,15 +31,20 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, gpu_memory: float | No
     parser.add_argument("--config-dir", help="a folder with presets of your own")
 
 
-def job_of(args: argparse.Namespace) -> tuple[Config, int]:
-    """The checked settings, and the number of ranks."""
-    if args.gpu_memory is not None:
-        require(2 <= args.gpu_memory < math.inf, "--gpu-memory", "a number of GB, at least 2", args.gpu_memory)
+def parsed_settings(args: argparse.Namespace) -> Config:
     try:
         config = parse([*args.settings, *([] if args.config_dir is None else [f"--config-dir={args.config_dir}"])])
     except JobError as error:
         raise ValueError(str(error)) from error
     assert config is not None
+    return config
+
+
+def job_of(args: argparse.Namespace) -> tuple[Config, int]:
+    """The checked settings, and the number of ranks."""
+    if args.gpu_memory is not None:
+        require(2 <= args.gpu_memory < math.inf, "--gpu-memory", "a number of GB, at least 2", args.gpu_memory)
+    config = parsed_settings(args)
     ranks = config.parallel.ep if args.gpus is None else args.gpus
     require_int("parallel.ep" if args.gpus is None else "--gpus", ranks, 1)
     check(config, ranks)

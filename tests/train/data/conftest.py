@@ -2,6 +2,7 @@ import pytest
 
 from moe_layer.train.data import Data, DataConfig
 from moe_layer.train.data.tokenizer import byte_tokenizer
+from tests.train.data.samples import write_rows
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,16 @@ def load(tmp_path, tokenizer):
         return Data(DataConfig(**config), tokenizer, **{**sizes, **settings})
 
     return load
+
+
+@pytest.fixture
+def read(load, tmp_path):
+    def read(tokenizer, rows, **settings):
+        """The text of the first row of tokens, what the loss covers of it, and the data."""
+        path = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        settings = {"seq_len": 4096, "global_batch_size": 1, "eval_fraction": 0} | settings
+        data = load(path, tokenizer=tokenizer, **settings)
+        (row,) = data.batch(1).micro_batches
+        return tokenizer.decode(row.input_ids[0, : row.tokens]), tokenizer.decode(row.labels[row.labels >= 0]), data
+
+    return read

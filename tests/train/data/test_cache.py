@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import signal
@@ -9,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from transformers import PreTrainedTokenizerFast  # noqa: F401  (once for all ranks, before they fork)
 
-from moe_layer.train.data import Data, DataConfig, DataError, corpus
+from moe_layer.train.data import Data, DataConfig, DataError, corpus, store
 from moe_layer.train.data.encoder import Encoder
 from moe_layer.train.data.tokenizer import byte_tokenizer
 from tests.ranks import run_ranks
@@ -142,3 +144,40 @@ def test_memory_is_flat_at_ten_times_the_data(load, tmp_path, monkeypatch, name)
 
     small = peak(200)
     assert peak(2000) < 1.2 * small
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "sequences-32/pieces.bin", "sequences-32/sequences.bin"])
+def test_one_flipped_bit_is_named_and_the_next_start_builds_the_cache_again(load, tmp_path, name):
+    path = write_texts(tmp_path / "a.jsonl")
+    want = sequences(load(path).batch(1))
+    (file,) = (tmp_path / ".cache").glob(f"*/{name}")
+    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    with pytest.raises(DataError, match=f"damaged: .*{name}"):
+        load(path).batch(1)
+    assert sequences(load(path).batch(1)) == want
+
+
+def test_without_flock_the_cache_says_so(load, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with pytest.raises(DataError, match="a file system with flock"):
+        load(write_texts(tmp_path / "a.jsonl"))
+
+
+def test_nodes_whose_locks_are_their_own_publish_one_whole_folder(tmp_path, monkeypatch):
+    def build(content, meanwhile):
+        def write(draft):
+            (draft / "a.bin").write_bytes(content)
+            meanwhile()
+            return {"content": content.decode()}
+
+        return store._build(tmp_path / "entry", write)
+
+    def another_node():
+        monkeypatch.setattr(store.socket, "gethostname", lambda: "another")
+        build(b"theirs", lambda: None)
+
+    assert build(b"ours", another_node)["content"] == (tmp_path / "entry/a.bin").read_text() == "theirs"
+    assert [path.name for path in tmp_path.iterdir()] == ["entry"]

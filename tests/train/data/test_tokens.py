@@ -28,8 +28,8 @@ TEMPLATES = {
     ),
     "the system message moves to the last question": (
         "<s>{% set rest = messages | rejectattr('role', 'eq', 'system') | list %}{% for m in rest %}<t>{{ m.role }}:\n"
-        "{% if m.role == 'user' and loop.revindex <= 2 %}Obey. {% endif %}{{ m.content | trim }}</t>\n{% endfor %}"
-        + PROMPT,
+        "{% if m.role == 'user' and loop.revindex <= 2 %}{{ messages[0].content }} {% endif %}"
+        "{{ m.content | trim }}</t>\n{% endfor %}" + PROMPT,
         "yes</t>no, not é</t>",
     ),
     "marked": (
@@ -104,12 +104,12 @@ def test_tool_calls_are_targets_and_their_results_are_not():
     tokenizer = merging_tokenizer("{{ tools | tojson }}" + PLAIN.replace("</t>", call) + PROMPT)
     messages = [
         {"role": "user", "content": "Time?"},
-        {"role": "assistant", "content": "", "tool_calls": [{"name": "clock"}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]},
         {"role": "tool", "content": "12:00"},
         {"role": "assistant", "content": "Noon"},
     ]
     ids, targets = encode(tokenizer, messages, tools=[{"name": "offered"}])
-    assert targets == '[{"name": "clock"}]</t>Noon</t>'
+    assert targets == '[{"function": {"name": "clock", "arguments": {}}}]</t>Noon</t>'
     assert "offered" in tokenizer.decode(ids)
 
 
