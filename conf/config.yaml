@@ -17,7 +17,7 @@ hydra:
 
       With no settings, a tiny Qwen3-MoE learns Python's standard library. The same command again resumes.
 
-      Data       data.path=corpus/                     a file, a folder or a glob: text, JSON, CSV, Parquet
+      Data       data.path=corpus/                     a file, a folder or a glob: text, JSON, CSV, Parquet, Arrow
                  data.dataset=OWNER/NAME               a Hugging Face data set
                  data.tokenizer=OWNER/NAME
       Model      model=small                           pretrain a preset; model.config.num_hidden_layers=8 changes it
@@ -25,11 +25,15 @@ hydra:
                  model=OWNER/NAME model.upcycle=true moe.num_experts=8 moe.top_k=2      upcycle a dense one
       LoRA       lora=experts  or  lora=experts_and_attention      train adapters, and freeze the rest
                  lora.rank=8  lora.alpha=16  lora.dropout=0.05  lora.adapter=FOLDER     start from a PEFT adapter
+                 model.quantize=nf4                    hold the frozen experts in 4 bits
       Balancing  moe=load_loss  or  moe=loss_free      moe.* sets any field of MoEConfig
-      Scale      parallel.ep=8  engine=deepspeed  train.activation_checkpointing=true  train.compile=true
-      Steps      train.steps=1000  train.seq_len=2048  train.global_batch_size=64  train.micro_batch_size=4
+      Scale      parallel.ep=8  parallel.rebalance_every=100  engine=deepspeed  optimizer.precision=lean
+      Steps      train.steps=1000  or  train.epochs=3  train.seq_len=2048  train.global_batch_size=64
                  train.precision=bf16  optimizer.lr=3e-4  optimizer.schedule=wsd
       Output     run.dir=runs/first  checkpoint.every=500  wandb.mode=offline
+
+      On a GPU the job chooses its micro-batch and what to recompute. With the same settings, `moe-layer plan` shows
+      that choice, and `moe-layer preview` shows the data.
 
       Presets:
 

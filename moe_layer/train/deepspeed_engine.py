@@ -83,6 +83,7 @@ def _deepspeed_config(config: Config, world: World) -> dict[str, Any]:
         "zero_optimization": {"stage": config.engine.zero_stage},
         "zero_allow_untested_optimizer": True,
     }
+    extra = {"zero_force_ds_cpu_optimizer": False} | extra  # or offloading insists on an optimizer that it compiles
     for key in flatten(extra):
         if key in flatten(ours) or key.split(".")[0] in ("optimizer", "scheduler", "fp16"):
             raise ValueError(f"engine.config.{key} is the trainer's to set, from train.*, optimizer.* and engine.*")

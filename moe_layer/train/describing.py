@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from moe_layer.hf.weights.saving import TrainedModel
 from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel import global_state_dict
@@ -33,12 +32,3 @@ def describe(model: Any, config: Config, world: World) -> list[str]:
         if not config.model.is_trained():
             lines.append("Warning: the frozen weights are random. To adapt a trained model, set model=OWNER/NAME")
     return lines
-
-
-def obstacles_to_export(model: Any) -> list[str]:
-    """A warning, before any step, of what `moe-layer export` would refuse. The checkpoints serve all the same."""
-    try:
-        TrainedModel(model, ())
-    except ValueError as error:
-        return [f"Warning: `moe-layer export` will refuse this run as it is: {error}"]
-    return []

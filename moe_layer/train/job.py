@@ -8,12 +8,14 @@ from typing import Any
 
 import transformers
 
+from moe_layer.hf.weights.saving import TrainedModel
+from moe_layer.hf.weights.writer import DROPPABLE
 from moe_layer.train import checkpoints, run_folder
 from moe_layer.train.attention import obstacle_to_packing
 from moe_layer.train.checkpoint_files import read_manifest
 from moe_layer.train.config import Config
 from moe_layer.train.data import Data, load_tokenizer
-from moe_layer.train.describing import describe, obstacles_to_export
+from moe_layer.train.describing import describe
 from moe_layer.train.engines import DTYPES, Engine, build_engine
 from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.loop import Loop
@@ -87,7 +89,7 @@ def _train(folder: Path, config: Config, world: World, warnings: list[str]) -> N
 
     engine, manifest = _start_engine(inputs, config, world, optimizer=checkpoint is not None)
     with blaming_input():
-        lines = obstacles_to_export(engine.model)
+        lines = _check_exportable(engine.model, config, resuming=checkpoint is not None)
         rebalancer = Rebalancer(engine, config.parallel.rebalance_every)
         if checkpoint is not None and config.parallel.rebalance_every:
             checkpoints.load_if_there(checkpoint, rebalancer.state(), world)
@@ -194,6 +196,23 @@ def _start_engine(inputs: _Inputs, config: Config, world: World, *, optimizer: b
             if source.checkpoint is not None:
                 checkpoints.load(source.checkpoint, engine, world, optimizer=optimizer)
     return engine, manifest
+
+
+def _check_exportable(model: Any, config: Config, *, resuming: bool) -> list[str]:
+    """Refuses a job of which no export could be made, or returns a warning of what an export would have to drop."""
+    required = config.checkpoint.exportable
+    required = config.model.is_trained() and not resuming if required is None else required
+    warning = []
+    for drop in ((), DROPPABLE):
+        try:
+            TrainedModel(model, drop)
+            break
+        except ValueError as error:
+            if drop and required:
+                remedy = "To train all the same, set checkpoint.exportable=false"
+                raise ValueError(f"this job could not be exported: {error}. {remedy}") from error
+            warning = [f"Warning: `moe-layer export` will refuse this run as it is: {error}"]
+    return warning
 
 
 def _monitor(folder: Path, engine: Engine, config: Config, world: World, start_step: int) -> Monitor:

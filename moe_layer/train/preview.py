@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_int("--rows", args.rows, 0)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     config = parsed_settings(args)
     train, tokenizer = config.train, load_tokenizer(config.data, default=files_of(config.model))
     source = new_model(config, tokenizer)

@@ -37,6 +37,7 @@ def held_out_loss(folder):
     [
         ("own_loop.py", "granitemoe", 2),
         ("with_trainer.py", "granitemoe", 1),
+        ("with_trl.py", "qwen3_moe", 2),
         pytest.param("with_deepspeed.py", "granitemoe", 2, marks=needs_deepspeed),
         ("upcycle.py", "llama", 2),
     ],

@@ -1,5 +1,8 @@
 """Swapped models under transformers' `Trainer` and PEFT."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -162,3 +165,20 @@ def test_adapters_must_come_after_the_swap_and_be_merged_before_the_export(tmp_p
         hf.save_pretrained(model, tmp_path)
     hf.save_pretrained(model.merge_and_unload(), tmp_path)
     assert_match({0: hf.from_pretrained(tmp_path)(**batch()).logits}, {0: want})
+
+
+IN_EITHER_ORDER = """
+import sys
+from moe_layer import hf
+from tests.hf.tiny import build
+model = hf.swap(build("qwen3_moe"))
+assert "transformers.trainer" not in sys.modules
+from transformers import Trainer, TrainingArguments
+trainer = Trainer(model, TrainingArguments(sys.argv[1], use_cpu=True))
+print([type(callback).__name__ for callback in trainer.callback_handler.callbacks].count("BalanceCallback"))
+"""
+
+
+def test_a_trainer_that_is_imported_after_the_swap_ends_the_balancing_step_too(tmp_path):
+    command = [sys.executable, "-c", IN_EITHER_ORDER, tmp_path]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1] == "1"

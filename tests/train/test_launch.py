@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -163,3 +164,23 @@ def test_the_installed_package_trains_outside_the_checkout(tmp_path, source):
     ) as process:
         process.finish()
     assert (home / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_three_nodes_resume_at_their_first_restart_after_one_rank_is_killed(tmp_path):
+    settings = ("moe=loss_free", "moe.num_experts=6", "parallel.ep=3", "train.global_batch_size=6")
+    settings += ("train.steps=30", "checkpoint.every=2")
+    job, port = Job(tmp_path / "run", *settings), free_port()
+    meeting = ("--nnodes", "3", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--max-restarts", "1")
+    with ExitStack() as stack:
+        command = [*torchrun(1, port, *meeting), TRAIN, *job.settings]
+        nodes = [stack.enter_context(Process(command, tmp_path / f"node{number}.log")) for number in range(3)]
+        nodes[0].wait_until(lambda: len(metric(job.folder, "step")) >= 5)
+        (victim,) = nodes[1].workers()
+        os.kill(victim, signal.SIGSTOP)
+        time.sleep(1)  # until the others wait for it in a collective
+        os.kill(victim, signal.SIGKILL)
+        assert "".join(node.finish() for node in nodes).count("Resuming from") == 1
+    unbroken = Job(tmp_path / "unbroken", *settings)
+    unbroken.run("checkpoint.every=0", ranks=3)
+    assert job.metric("loss") == pytest.approx(unbroken.metric("loss"), rel=1e-6)

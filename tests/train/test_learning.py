@@ -1,5 +1,6 @@
 """Whole runs on the default text, side by side: `small` through the kernels on a GPU, and `tiny` on the CPU."""
 
+from collections import namedtuple
 from contextlib import ExitStack
 from statistics import fmean
 
@@ -31,12 +32,19 @@ RUNS = {
     "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
 }
 SEEDS = range(3)
+# As in docs/training.md. The text is that of the Python that runs the job, which moves the loss by a percent or two.
+Result = namedtuple("Result", "loss imbalance")
+if ON_GPU:
+    REPORTED = {"unbalanced": Result(1.048, 4.61), "load_loss": Result(1.024, 1.31), "loss_free": Result(1.023, 1.41)}
+else:
+    REPORTED = {"unbalanced": Result(9, 9), "load_loss": Result(9, 9), "loss_free": Result(9, 9)}
+for seed in SEEDS:
+    RUNS[f"default-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
+    RUNS[f"lean-{seed}"] = (*RUNS[f"default-{seed}"], "optimizer.precision=lean")
+    if HOPPER:
+        RUNS[f"fp8-{seed}"] = (*RUNS[f"default-{seed}"], "moe.fp8=true")
 if ON_GPU:
     RUNS |= {"torch": (1, *SHORT, "moe.backend=torch"), "portable": (1, *SHORT, "moe.backend=triton")}
-if HOPPER:
-    for seed in SEEDS:
-        RUNS[f"bf16-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
-        RUNS[f"fp8-{seed}"] = (*RUNS[f"bf16-{seed}"], "moe.fp8=true")
 
 
 @pytest.fixture(scope="module")
@@ -80,30 +88,31 @@ def test_the_held_out_loss_falls(runs, name):
     assert len(losses) == 4
     assert losses == sorted(losses, reverse=True)
     assert not any(metric(runs(name), "skipped"))
+    assert losses[-1] < 1.04 * REPORTED[name].loss
 
 
-@needs_hopper
-def test_fp8_learns_as_well_as_bf16(runs):
+@pytest.mark.parametrize("cheaper", ["lean", pytest.param("fp8", marks=needs_hopper)])
+def test_fewer_bits_learn_as_well(runs, cheaper):
     """On average, because two bf16 runs of one seed can end more than 1% apart."""
 
     def mean_losses(kind):
         by_seed = [held_out_losses(runs(f"{kind}-{seed}")) for seed in SEEDS]
         return [fmean(losses) for losses in zip(*by_seed, strict=True)]
 
-    got, want = mean_losses("fp8"), mean_losses("bf16")
+    got, want = mean_losses(cheaper), mean_losses("default")
     print(
-        "fp8: held-out loss",
+        f"{cheaper}: held-out loss",
         *(f"{ours:.3f} ({ours / theirs - 1:+.2%})" for ours, theirs in zip(got, want, strict=True)),
     )
     assert got[2:] == pytest.approx(want[2:], rel=0.01)
-    assert not any(any(metric(runs(f"fp8-{seed}"), "skipped")) for seed in SEEDS)
+    assert not any(any(metric(runs(f"{cheaper}-{seed}"), "skipped")) for seed in SEEDS)
 
 
 @pytest.mark.parametrize("name", ["load_loss", "loss_free"])
 def test_balancing_lowers_the_imbalance(runs, name):
     ours, without = (fmean(metric(runs(each), "routing/imbalance")[-50:]) for each in (name, "unbalanced"))
     print(f"{name}: imbalance {ours:.2f} over the last 50 steps, and {without:.2f} without")
-    assert ours < without
+    assert ours < min(1.15 * REPORTED[name].imbalance, 0.8 * without)
 
 
 def test_one_rank_resumes_what_two_saved(runs):

@@ -177,6 +177,8 @@ class _Conversation:
                 follows_closing = closed is not None and not self._text[closed : min(token.start(), end)].strip()
                 return closed if closed is not None and follows_closing else token.end()
             closed = token.end()
+            if token[0] == self._template.closing:
+                return closed
         raise _lost(turn)
 
     def _check_roles(self, spans: dict[int, Span]) -> None:

@@ -150,7 +150,7 @@ def _from_pair(answer: Any, fields: dict[str, Any], where: str) -> Document:
     history = parsed(fields.get("history", []), where, "column 'history'")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise DataError(f"{where}: column 'history' must hold pairs of a question and an answer, got {history!r:.60}")
-    pairs = [*history, (f"{question}\n\n{context}" if context.strip() else question, answer)]
+    pairs = [*history, ("\n\n".join(filter(str.strip, (question, context))), answer)]
     turns = [
         {"role": role, "content": text}
         for pair in pairs

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from moe_layer.train.data.checked import FACTS
 from moe_layer.train.data.config import DataError
 
 FORMATS = {
@@ -17,6 +18,7 @@ FORMATS = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+_OUR_OWN = ({"versions.json", ".lock"}, {FACTS, "tokens.bin"})  # a run's folder and a token cache, beside the data
 _ABOUT_THE_DATA = re.compile(r"(readme|license|licence)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
 
 
@@ -86,6 +88,9 @@ def _walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
+        if parent != str(folder) and any(marks <= set(names) for marks in _OUR_OWN):
+            folders.clear()
+            continue
         if "dataset_dict.json" in names:
             raise DataError(f"{parent} is a saved data set with several splits; name it, or one of them, by itself")
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))

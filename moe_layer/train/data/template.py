@@ -17,6 +17,12 @@ _MARKS_ITS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _FIXED_DATE = datetime(2025, 1, 1)
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+# transformers drops a key whose value is None, which is how DeepSeek's templates recognise a call.
+_WITH_NULL_CONTENT = (
+    "{% set restored = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set restored.messages = restored.messages + [dict({'content': none}, **message)] %}{% endfor %}"
+    "{% set messages = restored.messages %}"
+)
 _TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
 
 
@@ -36,8 +42,9 @@ class Template:
         self.added_token = re.compile("|".join(re.escape(token) for token in added if token.strip()) or "(?!)")
 
     def text(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
+        source = _WITH_NULL_CONTENT * any(message["content"] is None for message in messages) + self._source
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=prompt, chat_template=self._source
+            messages, tools=tools, tokenize=False, add_generation_prompt=prompt, chat_template=source
         )
 
     def generation_blocks(self, messages: list[Message], tools: list[Any] | None) -> list[Span]:
@@ -88,7 +95,7 @@ class Template:
     def call_spelling(self) -> CallSpelling:
         """The first in which the arguments come out once encoded: not as Python's repr, and not as a quoted string."""
         for spelling in itertools.starmap(CallSpelling, itertools.product((False, True), repeat=4)):
-            text = self._tried(self.spelt(_calling("f", PROBE), spelling))
+            text = self._tried(self.spelt([*_calling("f", PROBE), {"role": "tool", "content": "Result"}], spelling))
             if PROBE in text and "'key'" not in text and '\\"key' not in text:
                 return spelling
         return CallSpelling()
@@ -102,6 +109,10 @@ class Template:
         """Nothing closes an answer but the marker of the next message."""
         _, found, after = self._tried([QUESTION, ANSWER]).partition(PROBE)
         return bool(found) and not after.strip()
+
+    @cached_property
+    def closing(self) -> str | None:
+        return self.stop_before(None)
 
     def stop_before(self, role: str | None) -> str | None:
         """The token that ends an answer which a message of `role` follows, or nothing."""

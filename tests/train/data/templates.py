@@ -70,7 +70,7 @@ FAMILIES = {
         ("<|user|>", "<|observation|>"),
         "<think>",
     ),
-    # Arguments must be text, a call must have no content, tools are not shown, and a question ends in the prompt.
+    # Arguments must be text, tools are not shown, and a question ends in the prompt.
     "deepseek": Family(
         "{% for m in messages %}{% if m.role == 'user' %}<|user|>{{ m.content }}<|assistant|>"
         "{% elif m.role == 'tool' %}<|observation|>{{ m.content }}<|pause|>{% elif m.role == 'system' %}{{ m.content }}"

@@ -175,3 +175,10 @@ def test_the_template_renders_in_proportion_to_a_conversations_length(read, monk
 def test_a_bad_message_is_one_line(read, message, cause):
     with pytest.raises(DataError, match=f"rows.jsonl, line 1: .*{cause}"):
         read(tokenizer_of("bytes"), [[*chat("Q"), {"role": "assistant", "content": "A"} | message]])
+
+
+def test_a_template_that_knows_a_call_by_its_null_content_gets_one(read):
+    tokenizer = tokenizer_of("deepseek")
+    tokenizer.chat_template = tokenizer.chat_template.replace("in m.tool_calls", "in m.tool_calls if m.content is none")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "tide", "arguments": {"at": 1}}]}
+    assert read(tokenizer, [[*chat("Q"), call]])[1] == '<call>tide {"at": 1}<|end|>'
