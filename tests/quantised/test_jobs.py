@@ -10,6 +10,7 @@ from moe_layer.train.data import DataConfig, load_tokenizer
 from tests.quantised.test_training import source
 from tests.train.jobs import Job, needs_deepspeed
 from tests.train.stock import data_of, plain_loss
+from tests.train.test_fast_path import assert_follows, without_inductor
 
 peft = pytest.importorskip("peft")
 
@@ -45,6 +46,15 @@ def test_a_run_resumes_in_another_layout_and_exports_what_it_trained(tmp_path, f
         assert job.metric("eval_loss")[-1] == pytest.approx(plain_loss(model.eval(), data.held_out()).item(), rel=1e-5)
     assert job.metric("eval_loss")[-1] < 0.98 * before
     assert AutoModelForCausalLM.from_pretrained(export(job, "default")).dtype == torch.bfloat16
+
+
+def test_compiled_and_recomputed_layers_with_fixed_dispatch_train_as_eager_ones_do(tmp_path):
+    eager, _ = job_on(tmp_path, "mxfp4", *ADAPTERS, "parallel.ep=2", "train.eval_every=3")
+    fast = Job(tmp_path / "fast", *eager.settings, f"run.dir={tmp_path / 'fast'}", model=())
+    eager.run(ranks=2)
+    settings = ("train.compile=true", "train.recompute=experts", "parallel.dispatch=fixed")
+    assert "eagerly" not in fast.run(*settings, ranks=2, patch=without_inductor)[0].output
+    assert_follows(fast, eager, 1e-5)
 
 
 def test_one_changed_code_in_the_base_is_noticed(tmp_path):
