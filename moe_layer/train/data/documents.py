@@ -42,14 +42,13 @@ class Document(NamedTuple):
 
     @property
     def size(self) -> int:
+        """About how many characters or tokens there are to encode. Calls and tools can be most of a conversation."""
         content = self.content
         if isinstance(content, list):
-            return sum(len(message["content"]) + len(message.get("reasoning", "")) for message in content)
-        return (
-            len(content.ids)
-            if isinstance(content, Tokens)
-            else sum(map(len, [content] if isinstance(content, str) else content))
-        )
+            return len(repr((content, self.tools)))
+        if isinstance(content, Completion):
+            return len(content.prompt) + len(content.completion)
+        return len(content.ids if isinstance(content, Tokens) else content)
 
     @property
     def stays_whole(self) -> bool:

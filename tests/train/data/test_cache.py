@@ -146,6 +146,27 @@ def test_memory_is_flat_at_ten_times_the_data(load, tmp_path, monkeypatch, name)
     assert peak(2000) < 1.2 * small
 
 
+LONG = "word " * 200
+ASKED, ANSWERED = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+LONG_PARTS = {
+    "content": {"messages": [ASKED, ANSWERED | {"content": LONG}]},
+    "reasoning": {"messages": [ASKED, ANSWERED | {"reasoning": LONG}]},
+    "call": {"messages": [ASKED, ANSWERED | {"tool_calls": [{"name": "save", "arguments": {"text": LONG}}]}]},
+    "tools": {"messages": [ASKED, ANSWERED], "tools": [{"name": "save", "description": LONG}]},
+    "prompt": {"prompt": LONG, "completion": "A"},
+    "tokens": {"input_ids": [1] * len(LONG)},
+}
+
+
+@pytest.mark.parametrize("row", LONG_PARTS.values(), ids=LONG_PARTS)
+def test_few_rows_are_encoded_at_once_whichever_part_of_them_is_long(load, tmp_path, monkeypatch, row):
+    monkeypatch.setattr(corpus, "_BATCH_CHARACTERS", 4 * len(LONG))
+    at_once, encode = [], corpus.Encoder.encode
+    monkeypatch.setattr(corpus.Encoder, "encode", lambda self, rows: at_once.append(len(rows)) or encode(self, rows))
+    load(write_rows(tmp_path / "a.jsonl", [row] * 12), seq_len=2048, eval_fraction=0)
+    assert (sum(at_once), max(at_once)) == (12, 4)
+
+
 @pytest.mark.parametrize("name", ["tokens.bin", "sequences-32/pieces.bin", "sequences-32/sequences.bin"])
 def test_one_flipped_bit_is_named_and_the_next_start_builds_the_cache_again(load, tmp_path, name):
     path = write_texts(tmp_path / "a.jsonl")
