@@ -10,7 +10,8 @@ from torch import nn
 from moe_layer.core.checks import require, require_int
 from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.types import PLAIN
-from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters, keep_experts_in_files
+from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters
+from moe_layer.lora.peft_model import include_experts
 from moe_layer.lora.targets import ALL_LINEAR, find_targets
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.lora import ExpertLora, RouterLora
@@ -73,7 +74,7 @@ def add_lora(
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.grad = None  # an optimizer steps whatever has a gradient
-    keep_experts_in_files(model)
+    include_experts(model)
     return model
 
 

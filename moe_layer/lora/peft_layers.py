@@ -4,7 +4,6 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Iterator
-from types import MethodType
 from typing import Any
 
 import torch
@@ -92,25 +91,3 @@ def as_one_linear(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         inputs = torch.cat([x, F.pad(low_rank.to(x.dtype), missing)], -1)
         return inputs, torch.cat([weight, F.pad(b.to(weight.dtype), missing)], -1)
     return x, layer.weight
-
-
-def keep_experts_in_files(model: Any) -> None:
-    """A `PeftModel` saves and restores only its own layers, also for `Trainer`, which would lose the experts'."""
-    if is_peft_model(model):
-        model.save_pretrained, model.load_adapter = MethodType(_save, model), MethodType(_load, model)
-
-
-def _save(model: Any, save_directory: str, *_: Any, is_main_process: bool = True, **__: Any) -> None:
-    from moe_layer.lora.files import save_adapter
-    from moe_layer.parallel.placement import is_split
-
-    if is_main_process or is_split(model):
-        save_adapter(model, save_directory)
-
-
-def _load(model: Any, model_id: str, adapter_name: str, *_: Any, **__: Any) -> None:
-    from moe_layer.lora.files import load_adapter
-
-    only = model.active_adapter
-    require(adapter_name == only, "adapter_name", f"{only!r}, as the experts hold one adapter", adapter_name)
-    load_adapter(model, model_id)

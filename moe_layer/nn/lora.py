@@ -19,6 +19,8 @@ class ExpertLora(nn.Module):
     A is [E, rank, in] and B is [E, out, rank], however the experts themselves are stored.
     """
 
+    enabled = True  # False leaves the update out, for PEFT's `disable_adapter`
+
     def __init__(
         self,
         config: MoEConfig,
@@ -56,7 +58,7 @@ class ExpertLora(nn.Module):
 
     def forward(self, x: Tensor, placement: Placement, run: Callable[[Tensor, Adapter], Tensor]) -> Tensor:
         """`run` uses the factors inside this call, because that is when FSDP2 has them gathered."""
-        operand, scale = placement.operand, self.alpha / self.rank
+        operand, scale = placement.operand, self.alpha / self.rank if self.enabled else 0
         up_b, down_b = (operand(b) if scale == 1 else operand(b) * scale for b in (self.up_b, self.down_b))
         return run(x, Adapter(operand(self.up_a), up_b, operand(self.down_a), down_b))
 

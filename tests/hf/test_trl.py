@@ -5,23 +5,33 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from moe_layer import hf, routing_stats
+from moe_layer import add_lora, hf, routing_stats
 from moe_layer.hf.modeling import training
 from moe_layer.hf.trainers import trainer
 from moe_layer.nn import balance
 from tests.hf.tiny import assert_match, build, tokenizer
 from tests.oracle import relative_error
 from tests.ranks import run_ranks
+from tests.tiers import slow_but
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-TRAINERS = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer, "grpo": trl.GRPOTrainer, "plain": transformers.Trainer}
-CONFIGS = {"sft": trl.SFTConfig, "dpo": trl.DPOConfig, "grpo": trl.GRPOConfig, "plain": transformers.TrainingArguments}
+TRAINERS = {name.lower(): getattr(trl, f"{name}Trainer") for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO")}
+CONFIGS = {name: getattr(trl, f"{name.upper()}Config") for name in TRAINERS}
+TRAINERS["plain"], CONFIGS["plain"] = transformers.Trainer, transformers.TrainingArguments
+GENERATING = ("grpo", "rloo")
+every_trainer = pytest.mark.parametrize("kind", slow_but(TRAINERS, "plain", "sft", "dpo", "grpo"))
 WORDS = [f"{'ab' * (n % 5)} word {n * n}" for n in range(32)]
 LORA = {"rank": 2, "modules": ["self_attn"]}
 
 
 def reward(completions, **_):
-    return [float(sum(map(ord, text)) % 7) for text in completions]
+    return [sum(map(ord, text)) % 8 / 8 for text in completions]
+
+
+def answers(kind, is_good):
+    if kind == "kto":
+        return {"completion": " yes" if is_good else " no way", "label": is_good}
+    return {"sft": {"completion": " yes"}, "dpo": {"chosen": " yes", "rejected": " no way"}}.get(kind, {})
 
 
 def inputs_of(kind):
@@ -30,8 +40,8 @@ def inputs_of(kind):
         rows = [{"input_ids": tokens(word).input_ids} for word in WORDS]
         more = {"data_collator": transformers.DataCollatorForLanguageModeling(tokens, mlm=False)}
     else:
-        row = {"sft": {"completion": " yes"}, "dpo": {"chosen": " yes", "rejected": " no way"}, "grpo": {}}[kind]
-        rows, more = [{"prompt": word, **row} for word in WORDS], {"reward_funcs": reward} if kind == "grpo" else {}
+        rows = [{"prompt": word, **answers(kind, is_good=n % 2 == 0)} for n, word in enumerate(WORDS)]
+        more = {"reward_funcs": reward} if kind in GENERATING else {}
     table = datasets.Dataset.from_list(rows)
     return {"train_dataset": table, "eval_dataset": table.select(range(8)), "processing_class": tokens, **more}
 
@@ -43,7 +53,11 @@ def train(kind, folder, name, options, resume=None, callbacks=None, **settings):
         settings["ddp_find_unused_parameters"] = False
     else:
         model = hf.from_pretrained(folder / "base", **options)
-    if kind == "grpo":
+    return train_model(model, kind, folder, name, resume, callbacks, **settings)
+
+
+def train_model(model, kind, folder, name, resume=None, callbacks=None, **settings):
+    if kind in GENERATING:
         settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
     settings = {"max_steps": 4, "save_steps": 2, "eval_steps": 4, "eval_strategy": "steps"} | settings
     settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2}
@@ -76,7 +90,7 @@ def on_two_ranks(*args):
     return run_ranks(train, 2, *args)[0]
 
 
-@pytest.mark.parametrize("kind", TRAINERS)
+@every_trainer
 def test_it_trains_saves_and_resumes_as_the_stock_model_does(kind, folder):
     want = on_two_ranks(kind, folder, "stock", None)
     assert_same_run(on_two_ranks(kind, folder, "ours", {"ep_size": 2}), want)
@@ -84,7 +98,7 @@ def test_it_trains_saves_and_resumes_as_the_stock_model_does(kind, folder):
     assert_same_run(on_two_ranks(kind, folder, "resumed", {"ep_size": 1}, "ours/checkpoint-2"), want)
 
 
-@pytest.mark.parametrize("kind", TRAINERS)
+@every_trainer
 def test_adapters_train_as_on_a_whole_model_and_resume(kind, folder):
     want = on_two_ranks(kind, folder, "whole", {"lora": LORA})
     options = {"lora": LORA, "ep_size": 2}
@@ -95,6 +109,26 @@ def test_adapters_train_as_on_a_whole_model_and_resume(kind, folder):
     for key in base:
         is_adapted = ".experts." in key or key.endswith("_proj.weight")
         assert (0 < relative_error(saved[key], base[key]) < 0.1) if is_adapted else saved[key].equal(base[key]), key
+
+
+def under_peft(kind, folder, is_ours):
+    """Stock PEFT starts from the adapter that ours saved, in which it finds the experts under `target_parameters`."""
+    import peft
+
+    if is_ours:
+        config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+        model = add_lora(peft.get_peft_model(hf.from_pretrained(folder / "base"), config), 2)
+        model.save_pretrained(folder / "start")
+    else:
+        stock = AutoModelForCausalLM.from_pretrained(folder / "base", experts_implementation="eager")
+        model = peft.PeftModel.from_pretrained(stock, folder / "start", is_trainable=True)
+    return train_model(model, kind, folder, str(is_ours), save_strategy="no")
+
+
+@pytest.mark.parametrize("kind", slow_but(["dpo", "grpo", "kto", "rloo"], "dpo"))
+def test_the_reference_of_a_peft_model_lacks_what_the_experts_learn(kind, folder):
+    got, want = (run_ranks(under_peft, 1, kind, folder, is_ours)[0] for is_ours in (True, False))
+    assert_same_run(got, want)
 
 
 class RouterGradient(TrainerCallback):
@@ -122,7 +156,7 @@ def balanced_step(kind, folder, weight):
     return shares
 
 
-@pytest.mark.parametrize("kind", TRAINERS)
+@every_trainer
 def test_the_balance_loss_reaches_the_router_once(kind, folder):
     _, (first, second) = (run_ranks(balanced_step, 2, kind, folder, weight) for weight in (0.0, 1.0))
     assert (len(first), sum(first + second) / 2) == (2, pytest.approx(1))

@@ -1,5 +1,6 @@
 """Swapped models: beside PEFT's LoRA, and to and from stock PEFT."""
 
+import copy
 import json
 
 import pytest
@@ -15,14 +16,13 @@ from tests.hf.tiny import FAMILIES, assert_match, batch, build, step
 from tests.lora.adapted import as_if_trained
 from tests.oracle import relative_error
 from tests.ranks import run_ranks
+from tests.tiers import slow_but
 
 peft = pytest.importorskip("peft")
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 LAYOUTS = ("qwen3_moe", "llama4_text", "gpt_oss")  # one of each way to store experts
-every_family = pytest.mark.parametrize(
-    "family", [name if name in LAYOUTS else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)
+every_family = pytest.mark.parametrize("family", slow_but(FAMILIES, *LAYOUTS))
 
 
 @torch.no_grad()
@@ -121,6 +121,38 @@ def test_beside_a_peft_model_gradients_are_those_of_target_parameters(tmp_path):
         grad = grad.flatten(0, 1) if factor.endswith("a") else grad.permute(1, 2, 0).flatten(1)
         got[f"{owner}{inner}.lora_{factor[-1].upper()}.default.weight"] = grad
     assert_match(got, want)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_disabling_a_peft_models_adapter_disables_the_experts_too(dropout):
+    model = as_if_trained(add_lora(under_peft(swapped(), target_modules=["q_proj"]), 3, dropout=dropout))
+    adapted, base = logits(model), logits(build("qwen3_moe"))
+    with model.disable_adapter():
+        with model.disable_adapter():
+            pass
+        assert relative_error(logits(model), base) < 1e-5
+        assert relative_error(model.train()(batch()["input_ids"]).logits, base) < 1e-5
+    assert logits(model).equal(adapted)
+    assert relative_error(adapted, base) > 0.05
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_a_peft_model_merges_and_unloads_the_experts_adapters_too(family, tmp_path):
+    model = as_if_trained(add_lora(under_peft(swapped(family), target_modules=["q_proj"]), 3, alpha=5))
+    assert relative_error(logits(copy.deepcopy(model).unload()), logits(build(family))) < 1e-5
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert merged.state_dict().keys() == build(family).state_dict().keys()
+    merged.save_pretrained(tmp_path)
+    assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path), model, family)
+
+
+def test_packed_experts_are_not_merged_in_place(tmp_path):
+    build("qwen3_moe", hidden_size=64, moe_intermediate_size=64).save_pretrained(tmp_path)
+    model = add_lora(under_peft(hf.from_pretrained(tmp_path, quantize="nf4"), target_modules=["q_proj"]), 3)
+    keys = model.state_dict().keys()
+    with pytest.raises(ValueError, match=r"hf\.save_pretrained"):
+        model.merge_and_unload()
+    assert model.state_dict().keys() == keys
 
 
 def test_trainer_saves_and_restores_the_experts_adapters_of_a_peft_model(tmp_path):

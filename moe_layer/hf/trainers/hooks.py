@@ -19,6 +19,8 @@ _TRL_TRAINERS = {
     "trl.trainer.sft_trainer": "SFTTrainer",
     "trl.trainer.dpo_trainer": "DPOTrainer",
     "trl.trainer.grpo_trainer": "GRPOTrainer",
+    "trl.trainer.kto_trainer": "KTOTrainer",
+    "trl.trainer.rloo_trainer": "RLOOTrainer",
 }
 
 

@@ -1,4 +1,4 @@
-"""The reference of DPO and GRPO without a second model: the same model, with what training changes put back."""
+"""The reference of DPO and its kin without a second model: the same model, with what training changes put back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

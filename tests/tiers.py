@@ -1,0 +1,12 @@
+"""Keeps the default suite short."""
+
+import pytest
+
+
+def slow_but(cases, *quick):
+    """Parameters of which only `quick` run without --slow."""
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]
