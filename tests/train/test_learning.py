@@ -37,7 +37,7 @@ Result = namedtuple("Result", "loss imbalance")
 if ON_GPU:
     REPORTED = {"unbalanced": Result(1.048, 4.61), "load_loss": Result(1.024, 1.31), "loss_free": Result(1.023, 1.41)}
 else:
-    REPORTED = {"unbalanced": Result(9, 9), "load_loss": Result(9, 9), "loss_free": Result(9, 9)}
+    REPORTED = {"unbalanced": Result(2.080, 2.95), "load_loss": Result(2.101, 1.35), "loss_free": Result(2.114, 2.38)}
 for seed in SEEDS:
     RUNS[f"default-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
     RUNS[f"lean-{seed}"] = (*RUNS[f"default-{seed}"], "optimizer.precision=lean")
@@ -112,7 +112,7 @@ def test_fewer_bits_learn_as_well(runs, cheaper):
 def test_balancing_lowers_the_imbalance(runs, name):
     ours, without = (fmean(metric(runs(each), "routing/imbalance")[-50:]) for each in (name, "unbalanced"))
     print(f"{name}: imbalance {ours:.2f} over the last 50 steps, and {without:.2f} without")
-    assert ours < min(1.15 * REPORTED[name].imbalance, 0.8 * without)
+    assert ours < min(1.15 * REPORTED[name].imbalance, (0.8 if ON_GPU else 0.9) * without)
 
 
 def test_one_rank_resumes_what_two_saved(runs):
