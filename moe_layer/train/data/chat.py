@@ -19,6 +19,7 @@ from moe_layer.train.data.template import ANSWER, Span, Template
 _OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # noncharacters: Unicode keeps them for a program's own use
 _MARK = re.compile(f"{_OPEN}\\d+{_CLOSE}")
 _LAST_TAG = re.compile(r"(<[^<>]*>)?\s*$")
+_BEGUN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _LONGEST_TAG = 64
 _REASONING, _BESIDE_CALLS, _TOOLS = "Pieces of reasoning", "Texts beside tool calls", "Lists of tools"
 
@@ -158,7 +159,9 @@ class _Conversation:
         if turn == 0:  # transformers renders no empty conversation
             return self._agreement(None, self._template.text([ANSWER], self._tools), turn)[0]
         prompt = self._template.text(self._before(turn), self._tools, prompt=True)
-        return self._agreement(self._last_mark.get(turn - 1), prompt, turn)[0]
+        start, is_whole = self._agreement(self._last_mark.get(turn - 1), prompt, turn)
+        begun = None if is_whole else _BEGUN_TAG.search(self._text, max(start - _LONGEST_TAG, 0), start)
+        return begun.start() if begun else start  # <think> and <call> agree on a character that is the answer's
 
     def _end(self, turn: int) -> int:
         if turn == len(self._given) - 1:

@@ -177,6 +177,14 @@ def test_a_bad_message_is_one_line(read, message, cause):
         read(tokenizer_of("bytes"), [[*chat("Q"), {"role": "assistant", "content": "A"} | message]])
 
 
+@pytest.mark.parametrize("answer", ["<b>Bold</b>", "<thing>", "[1] says so"])
+@pytest.mark.parametrize("opening", ["<think>", "[THINK]"])
+def test_an_answer_that_begins_as_the_prompts_last_tag_does_is_learnt_whole(read, opening, answer):
+    tokenizer = tokenizer_of("deepseek")
+    tokenizer.chat_template = tokenizer.chat_template.replace("%}<think>{%", f"%}}{opening}{{%")
+    assert read(tokenizer, [chat("Q", answer, "R", answer)])[1] == f"{answer}<|end|>" * 2
+
+
 def test_a_template_that_knows_a_call_by_its_null_content_gets_one(read):
     tokenizer = tokenizer_of("deepseek")
     tokenizer.chat_template = tokenizer.chat_template.replace("in m.tool_calls", "in m.tool_calls if m.content is none")
