@@ -1,6 +1,9 @@
 """Keeps the default suite short."""
 
 import pytest
+import torch
+
+slow_in_the_interpreter = () if torch.cuda.is_available() else pytest.mark.slow
 
 
 def slow_but(cases, *quick):

@@ -24,6 +24,9 @@ def _train_generate_and_save(variants, folder):
     return results
 
 
+one_worker = pytest.mark.xdist_group("at_ep_2")  # each worker would make the fixture again
+
+
 @pytest.fixture(scope="module")
 def at_ep_2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
@@ -40,6 +43,7 @@ def expected(stock, world_size):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@one_worker
 def test_every_family_matches_stock_at_ep_2(name, at_ep_2):
     folder, results = at_ep_2
     stock = build(VARIANTS[name][0], **VARIANTS[name][1])

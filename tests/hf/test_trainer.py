@@ -179,6 +179,7 @@ print([type(callback).__name__ for callback in trainer.callback_handler.callback
 """
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_imported_after_the_swap_ends_the_balancing_step_too(tmp_path):
     command = [sys.executable, "-c", IN_EITHER_ORDER, tmp_path]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1] == "1"

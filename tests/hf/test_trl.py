@@ -19,7 +19,6 @@ TRAINERS = {name.lower(): getattr(trl, f"{name}Trainer") for name in ("SFT", "DP
 CONFIGS = {name: getattr(trl, f"{name.upper()}Config") for name in TRAINERS}
 TRAINERS["plain"], CONFIGS["plain"] = transformers.Trainer, transformers.TrainingArguments
 GENERATING = ("grpo", "rloo")
-every_trainer = pytest.mark.parametrize("kind", slow_but(TRAINERS, "plain", "sft", "dpo", "grpo"))
 WORDS = [f"{'ab' * (n % 5)} word {n * n}" for n in range(32)]
 LORA = {"rank": 2, "modules": ["self_attn"]}
 
@@ -90,7 +89,7 @@ def on_two_ranks(*args):
     return run_ranks(train, 2, *args)[0]
 
 
-@every_trainer
+@pytest.mark.parametrize("kind", slow_but(TRAINERS, "plain", "sft", "dpo", "grpo"))
 def test_it_trains_saves_and_resumes_as_the_stock_model_does(kind, folder):
     want = on_two_ranks(kind, folder, "stock", None)
     assert_same_run(on_two_ranks(kind, folder, "ours", {"ep_size": 2}), want)
@@ -98,7 +97,7 @@ def test_it_trains_saves_and_resumes_as_the_stock_model_does(kind, folder):
     assert_same_run(on_two_ranks(kind, folder, "resumed", {"ep_size": 1}, "ours/checkpoint-2"), want)
 
 
-@every_trainer
+@pytest.mark.parametrize("kind", slow_but(TRAINERS, "dpo"))
 def test_adapters_train_as_on_a_whole_model_and_resume(kind, folder):
     want = on_two_ranks(kind, folder, "whole", {"lora": LORA})
     options = {"lora": LORA, "ep_size": 2}
@@ -156,7 +155,7 @@ def balanced_step(kind, folder, weight):
     return shares
 
 
-@every_trainer
+@pytest.mark.parametrize("kind", slow_but(TRAINERS, "sft", "dpo"))
 def test_the_balance_loss_reaches_the_router_once(kind, folder):
     _, (first, second) = (run_ranks(balanced_step, 2, kind, folder, weight) for weight in (0.0, 1.0))
     assert (len(first), sum(first + second) / 2) == (2, pytest.approx(1))

@@ -8,16 +8,13 @@ from pathlib import Path
 import pytest
 
 from moe_layer.core.formats import FORMATS
+from tests.tiers import slow_but
 
 pytest.importorskip("triton")
 DEFAULT_TIER = [
     "sm_80 triton llama4",
-    "sm_86 triton qwen3",
-    "sm_90 triton qwen3",
     "gfx942 triton gpt-oss",
     "sm_90 hopper qwen3 cooperative",
-    "sm_90 hopper llama4 pingpong",
-    "sm_90 hopper fp8",
 ]
 EVERY_CASE = [
     *(
@@ -45,9 +42,7 @@ def compiled_kernels(case, module="compile_cases"):
     return set(done.stdout.split())
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case in DEFAULT_TIER else pytest.mark.slow) for case in EVERY_CASE]
-)
+@pytest.mark.parametrize("case", slow_but(EVERY_CASE, *DEFAULT_TIER))
 def test_the_block(case):
     gradients = {"moe_dw_up_a", "moe_dw_down_b"} if "adapter" in case else {"moe_dw_up", "moe_dw_down"}
     compiled = compiled_kernels(case)
@@ -58,7 +53,7 @@ def test_the_block(case):
     assert serialised == []
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("gpu", slow_but(["sm_80", "gfx942"], "sm_80"))
 def test_the_router_and_the_row_kernels(gpu):
     assert compiled_kernels(f"{gpu} triton") >= {"moe_route", "moe_route_backward", "moe_group_sums"}
 

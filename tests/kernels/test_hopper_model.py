@@ -26,6 +26,7 @@ from moe_layer.kernels.runtime.launch import gpu_of  # noqa: E402
 from moe_layer.ops import api, stored_experts  # noqa: E402
 from tests.kernels import gluon_model  # noqa: E402
 from tests.kernels.test_tuning import use_where_legal  # noqa: E402
+from tests.tiers import slow_but  # noqa: E402
 
 pytestmark = [needs_interpreter, pytest.mark.filterwarnings("error:moe_layer uses its slower")]
 TARGET = Target("hopper", "cpu", torch.float16)
@@ -65,14 +66,14 @@ def _every_barrier_is_retired():
     assert not gluon_model.live_barriers
 
 
-@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("tile", slow_but(TILES, "cooperative", "pingpong"))
 def test_schedules_on_empty_short_and_long_groups(tile, monkeypatch):
     use_where_legal(TILES[tile], monkeypatch)
     ids = torch.cat([ids_with_group_sizes([0, 1, 64, 0, 200, 65]), torch.full((6, 1), -1)]).view(-1, 2)
     assert_matches_oracle(TARGET, make_inputs(TARGET, H=200, I=72, E=6, ids=ids))
 
 
-@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("tile", slow_but(TILES, "cooperative", "pingpong"))
 def test_weight_gradients_take_a_last_step_of_any_length_though_loads_overtake_it(tile, monkeypatch):
     use_where_legal(TILES[tile], monkeypatch)
     monkeypatch.setattr(gluon_model, "slow_loads", True)
@@ -82,6 +83,7 @@ def test_weight_gradients_take_a_last_step_of_any_length_though_loads_overtake_i
 
 
 @pytest.mark.parametrize("H", [7 * 64, 8 * 64])
+@pytest.mark.slow
 def test_a_product_that_outlasts_the_held_strips_and_the_unrolled_steps(H):
     assert_matches_oracle(TARGET, make_inputs(TARGET, 70, H, 136, 2, 1))
 

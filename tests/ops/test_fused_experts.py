@@ -26,6 +26,7 @@ from tests.cases import (
     output_and_gradients,
     poisoned_memory,
 )
+from tests.tiers import slow_in_the_interpreter
 
 VARIANTS = {
     "plain": {},
@@ -42,7 +43,8 @@ def run(target, inputs, dy, **extra):
 
 
 @every_backend
-@pytest.mark.parametrize(("K", "E", "width"), list(itertools.product((1, 4), (4, 16), (32, 128, 512))))
+@pytest.mark.parametrize("width", [32, 128, pytest.param(512, marks=slow_in_the_interpreter)])
+@pytest.mark.parametrize(("K", "E"), list(itertools.product((1, 4), (4, 16))))
 def test_sizes(target, K, E, width):
     T = 300 if target.device == "cuda" else 24
     if target.backend == "triton" and target.device == "cpu" and width == 512:

@@ -13,6 +13,7 @@ import moe_layer
 from moe_layer import MoELayer
 from tests.parallel.harness import CONFIG, MODES, ZERO, Case, H, assemble, force_moves, local_parts, start
 from tests.ranks import Failure, run_ranks
+from tests.tiers import slow_but
 
 BOTH_ENGINES = ["fsdp", ZERO[2]]
 
@@ -92,7 +93,7 @@ def lose_a_rank(engine, fate, folder):
             time.sleep(0.1)
 
 
-@pytest.mark.parametrize("fate", ["stalls", "dies"])
+@pytest.mark.parametrize("fate", slow_but(["stalls", "dies"], "dies"))
 @pytest.mark.parametrize("engine", BOTH_ENGINES)
 def test_a_lost_rank_raises_in_every_group_within_the_timeout(engine, fate, tmp_path):
     results = run_ranks(lose_a_rank, 4, engine, fate, tmp_path, group_timeout=10, timeout=90, check=False)

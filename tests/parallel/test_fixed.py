@@ -89,6 +89,7 @@ def check_kernels(ranks, runs, device="cpu", tolerance=1e-5):
         assert_matches_oracle(by_rank, case, tolerance=tolerance, label=label)
 
 
+@pytest.mark.slow
 def test_the_pipeline_matches_in_the_interpreter():
     check_kernels(2, kernel_runs(2))
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.parallel.harness import ENGINES, MODES, ZERO, Case, assert_matches_oracle, needs_deepspeed, train_all
 from tests.ranks import run_ranks
+from tests.tiers import slow_but
 
 UNEVEN = {
     "every token to rank 0": Case(crowd=True).but(top_k=2),
@@ -45,7 +46,7 @@ def in_modes(runs, modes=MODES):
     }
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", slow_but([1, 2, 4], 1, 2))
 @pytest.mark.parametrize("engine", ENGINES)
 def test_accumulated_clipped_updates_match_at_every_ep(engine, ranks):
     check(engine, ranks, in_modes(every_ep(ranks, FULL_STEP)))

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from moe_layer.cli import main
 from moe_layer.train.data import DataConfig, load_tokenizer
 from tests.quantised.test_training import source
+from tests.tiers import slow_but
 from tests.train.jobs import Job, needs_deepspeed
 from tests.train.stock import data_of, plain_loss
 from tests.train.test_fast_path import assert_follows, without_inductor
@@ -31,7 +32,11 @@ def export(job, name, *options):
 
 
 @pytest.mark.parametrize(
-    ("format", "engine"), [("mxfp4", "fsdp"), ("nf4", "fsdp"), pytest.param("fp8", "deepspeed", marks=needs_deepspeed)]
+    ("format", "engine"),
+    [
+        *slow_but([("mxfp4", "fsdp"), ("nf4", "fsdp")], ("mxfp4", "fsdp")),
+        pytest.param("fp8", "deepspeed", marks=needs_deepspeed),
+    ],
 )
 def test_a_run_resumes_in_another_layout_and_exports_what_it_trained(tmp_path, format, engine):
     job, stock = job_on(tmp_path, format, *ADAPTERS, f"engine={engine}")
@@ -48,6 +53,7 @@ def test_a_run_resumes_in_another_layout_and_exports_what_it_trained(tmp_path, f
     assert AutoModelForCausalLM.from_pretrained(export(job, "default")).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_compiled_and_recomputed_layers_with_fixed_dispatch_train_as_eager_ones_do(tmp_path):
     eager, _ = job_on(tmp_path, "mxfp4", *ADAPTERS, "parallel.ep=2", "train.eval_every=3")
     fast = Job(tmp_path / "fast", *eager.settings, f"run.dir={tmp_path / 'fast'}", model=())

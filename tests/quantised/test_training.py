@@ -16,6 +16,7 @@ from tests.hf.tiny import assert_match, batch, whole
 from tests.lora.adapted import as_if_trained
 from tests.quantised.published import FORMATS, H, edit_config, publish
 from tests.ranks import run_ranks
+from tests.tiers import slow_in_the_interpreter
 
 ALL_FORMATS = (*FORMATS, "nf4")
 LORA = {"rank": 4, "alpha": 8}
@@ -66,8 +67,11 @@ def stock_step(stock, factors):
     return {"logits": output.logits.detach(), **dict(zip(factors, grads, strict=True))}
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize(
+    ("format", "backend"),
+    [(name, "torch") for name in ALL_FORMATS]
+    + [pytest.param(name, "triton", marks=() if name == "nf4" else slow_in_the_interpreter) for name in ALL_FORMATS],
+)
 def test_outputs_and_gradients(tmp_path, format, backend):
     options, stock = source(tmp_path, format)
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -7,6 +7,7 @@ import torch
 
 from moe_layer.parallel import assignment
 from moe_layer.train.graphs import Graphs
+from moe_layer.train.monitor.panels import SECTIONS
 from tests.spies import before
 from tests.train.jobs import Job
 
@@ -72,6 +73,7 @@ def test_layers_compile_whole_and_give_the_same_losses(tmp_path, eager, settings
     assert_follows(job, eager, 1e-5)
 
 
+@pytest.mark.slow
 def test_layers_compile_whole_when_their_experts_are_sharded_too(tmp_path):
     eager, job = (Job(tmp_path / name, *RUN, "train.steps=3", *FIXED) for name in ("eager", "compiled"))
     eager.run(ranks=4)
@@ -104,7 +106,8 @@ def test_a_job_that_moves_experts_trains_alike_and_resumes_bit_for_bit(tmp_path)
     moving.run("parallel.rebalance_every=2", ranks=2, patch=always_moving)
     for steps in (2, 5):
         resumed.run("parallel.rebalance_every=2", f"train.steps={steps}", ranks=2, patch=always_moving)
-    assert any(moving.metric("rebalance/experts_moved"))
+    for panel in SECTIONS["Balance of the ranks"]:
+        assert all(any(moving.metric(name)) for name in panel.metrics), panel.title
     assert_follows(moving, still, 1e-5)
     torch.testing.assert_close(moving.weights(), still.weights(), rtol=0, atol=1e-4)
     torch.testing.assert_close(resumed.tensors(), moving.tensors(), rtol=0, atol=0)
@@ -136,4 +139,17 @@ def test_the_fast_path_follows_the_eager_one_through_an_evaluation_and_a_resume(
     assert "eagerly" not in outcome.output, outcome.output
     assert outcome.found, outcome.output
     eager.run(*EAGER, "parallel.dispatch=counted", "parallel.rebalance_every=0", ranks=ranks, device="cuda")
+    assert_follows(fast, eager, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "settings", "tolerance"), GPU_CASES.values(), ids=GPU_CASES)
+def test_the_same_jobs_are_traced_whole_on_a_cpu(tmp_path, ranks, settings, tolerance):
+    settings = (*GPU_RUN, "train.device=cpu", "train.seq_len=64", "train.precision=bf16", *settings)
+    eager, fast = (Job(tmp_path / name, *settings, model=GPU_MODEL) for name in ("eager", "fast"))
+    for steps in (4, 7):
+        traced = ("train.compile=true", "parallel.dispatch=fixed", f"train.steps={steps}")
+        output = fast.run(*traced, ranks=ranks, patch=without_inductor)[0].output
+        assert "eagerly" not in output, output
+    eager.run(*EAGER, "parallel.dispatch=counted", "parallel.rebalance_every=0", ranks=ranks)
     assert_follows(fast, eager, tolerance)

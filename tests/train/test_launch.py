@@ -32,6 +32,7 @@ def uninterrupted(tmp_path, *settings):
     return job.metric("loss")
 
 
+@pytest.mark.slow
 def test_two_nodes(tmp_path):
     job, port = Job(tmp_path / "run", *STATEFUL), free_port()
 

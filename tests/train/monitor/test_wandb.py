@@ -125,7 +125,8 @@ def test_an_offline_run_holds_the_metric_of_every_panel_in_the_saved_workspace(t
     assert (request["entityName"], request["projectName"]) == ("team", "tiny")
     assert [(s["name"], len(s["panels"])) for s in sections] == [(name, len(row)) for name, row in SECTIONS.items()]
     logged = {key.partition(".")[0] for key in history[-1]} | {"time/forward_backward_ms"}  # of CUDA graphs alone
-    for panel in (panel["config"] for section in sections for panel in section["panels"]):
+    of_one_rank = [section for section in sections if section["name"] != "Balance of the ranks"]
+    for panel in (panel["config"] for section in of_one_rank for panel in section["panels"]):
         if pattern := panel.get("metricRegex"):
             assert panel["useMetricRegex"]
             assert len([key for key in logged if re.search(pattern, key)]) == 2
