@@ -26,7 +26,7 @@ from moe_layer.bench import timing
 from moe_layer.core.checks import require, require_int
 from moe_layer.parallel import global_state_dict, local_part
 from moe_layer.train import export
-from moe_layer.train.checkpoint_files import FORMAT, MANIFEST, WEIGHTS
+from moe_layer.train.checkpoint_files import FORMAT, MANIFEST, WEIGHTS, write_checksums
 
 NUM_EXPERTS = 64
 _STATUS = Path("/proc/self/status")
@@ -107,6 +107,7 @@ def _rank(rank: int, ranks: int, folder: Path, shard: int) -> tuple[float, float
         if rank == 0:
             model.config.save_pretrained(work / "checkpoint")
             (work / "checkpoint" / MANIFEST).write_text(json.dumps({"format": FORMAT}))
+            write_checksums(work / "checkpoint")
     dist.barrier()
     dist.destroy_process_group()
     return sum(local_part(tensor)[0].nbytes for tensor in state.values()) / timing.MIB, loading, saving
