@@ -11,7 +11,8 @@ from tests.cases import HOPPER, needs_hopper
 from tests.ranks import free_port
 from tests.train.launchers import PYTHON, TRAIN, Process, metric, torchrun
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+# On one worker, since each would start all the runs again.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.xdist_group("learning")]
 
 ON_GPU = torch.cuda.is_available()
 # Step by step, runs can be compared only at first: bf16's rounding grows tenfold in every six steps or so.
