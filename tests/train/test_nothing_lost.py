@@ -60,8 +60,13 @@ def in_step_2(action, found):
     before(Loop, "_train_step", lambda _, step: action() if step == 2 else None)
 
 
-def hang_up(found):
+def hang_up(found, inherited=signal.SIG_DFL):
+    signal.signal(signal.SIGHUP, inherited)  # however the tests themselves were started
     in_step_2(lambda: os.kill(os.getpid(), signal.SIGHUP), found)
+
+
+def hang_up_under_nohup(found):
+    hang_up(found, signal.SIG_IGN)
 
 
 def warn_of_the_time_limit(found):
@@ -79,6 +84,11 @@ def test_what_would_end_the_process_saves_first_and_skips_the_evaluation(job, pa
     job.run("train.steps=9", "train.eval_every=2", patch=patch)
     assert job.checkpoints() == ["step-00000002"]
     assert job.metric("eval_loss") == [None, None]
+
+
+def test_a_job_under_nohup_outlives_its_terminal(job):
+    job.run("train.steps=3", patch=hang_up_under_nohup)
+    assert job.checkpoints() == ["step-00000003"]
 
 
 def small_disk(found):
