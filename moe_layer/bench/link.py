@@ -10,7 +10,7 @@ from moe_layer.bench.mirror import NODE_LINK
 from moe_layer.parallel.connect import EXCHANGE_SMS
 from moe_layer.parallel.wire import Arrival
 
-_BLOCK = 32768
+_BLOCK, _LOCAL_BLOCK = 32768, 2048
 _WARPS = 32  # so that no GEMM fits on the SM beside it, as with NCCL's kernels
 
 
@@ -38,6 +38,13 @@ class ModelledLink:
             return target
 
         return arrival
+
+
+def fill_with_copies(source: Tensor, target: Tensor) -> None:
+    """The same reads and writes with no wire: on the current stream, and as fast as memory allows."""
+    source, target = (tensor.reshape(-1).view(torch.int16) for tensor in (source, target))
+    grid = (triton.cdiv(len(source), _LOCAL_BLOCK),)
+    modelled_link[grid](source, target, len(source), len(target) // len(source), 0, _LOCAL_BLOCK)
 
 
 @triton.jit(do_not_specialize=["copies", "nanoseconds"])

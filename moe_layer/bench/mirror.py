@@ -67,7 +67,7 @@ class MirrorSlots:
         if self._link is not None:
             return self._link.carry(rows, rows.new_empty(self.size * len(rows), rows.shape[1]), self._sent(rows))
         if rows.untyped_storage().data_ptr() not in self._constants:
-            return self._delivered(rows.repeat(self.size, 1))
+            return self._delivered(_filled(rows.new_empty(self.size * len(rows), rows.shape[1]), rows))
         if (key := (rows.data_ptr(), len(rows))) not in self._gathered:
             self._gathered[key] = rows.repeat(self.size, 1)
         return self._delivered(self._gathered[key].detach())
@@ -101,9 +101,20 @@ class _MirrorCollective:
         # An all-gather's input is the start of its output.
         rest = output_tensor[len(shard) :] if shard.data_ptr() == output_tensor.data_ptr() else output_tensor
         if self._link is None:
-            rest.view(-1, len(shard)).copy_(shard)
+            _filled(rest, shard)
         else:
             self._link.carry(shard, rest, abs(output_tensor.nbytes - input_tensor.nbytes))()
+
+
+def _filled(target: Tensor, source: Tensor) -> Tensor:
+    """With copies of `source`. On a GPU, torch's broadcasting copy reaches a quarter of the memory's speed."""
+    if source.is_cuda:
+        from moe_layer.bench.link import fill_with_copies  # imports Triton
+
+        fill_with_copies(source, target)
+    else:
+        target.view(-1, *source.shape).copy_(source)
+    return target
 
 
 def mirror_peers(model: nn.Module, device: torch.device, link: Link | None) -> None:

@@ -76,6 +76,7 @@ class GradDestination(NamedTuple):
 
     total: Tensor  # fp32, shaped and strided like the weight
     scale: float = 1.0
+    unset: bool = False  # `total` holds nothing yet, so it is overwritten. Within one op only
 
 
 class Projection(NamedTuple):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_layer.core.types import ExpertsCall, Fp8, Permutation, Projection
+from moe_layer.core.types import ExpertsCall, Fp8, GradDestination, Permutation, Projection
 from moe_layer.kernels.dequantise import run_on_weight
 from moe_layer.kernels.gemm.plan import Extras, Gemm, Tail, scale_parts
 from moe_layer.kernels.gemm.schedule import Groups
@@ -170,11 +170,11 @@ class ExpertsPass:
         """The gradients of one projection's W, A and B, from the rows that it took and the gradient of its result."""
         grads = {}
 
-        def outer(of: str, out: Tensor, first: _Rows, second: Tensor, accumulate: float | None = None) -> None:
+        def outer(of: str, out: Tensor, first: _Rows, second: Tensor, to: GradDestination | None = None) -> None:
             """A gathered operand must be the first, so the gradient is written transposed if that is the input."""
             out, extras = out.mT if first is inputs else out, Extras(first.gather)
             gemm = Gemm(f"dw_{of}", "weight_grad", self.groups, first.values, second, out, extras, first.top_k)
-            self.run(gemm if accumulate is None else gemm._replace(accumulate=accumulate))
+            self.run(gemm if to is None else gemm._replace(accumulate=to.scale, unset=to.unset))
 
         if name in wanted:
             operands = (inputs, grad.values) if inputs.gather is not None else (grad, inputs.values)
@@ -182,7 +182,7 @@ class ExpertsPass:
                 grads[name] = empty_gradient(projection.weight.data)
                 outer(name, grads[name], *operands)
             else:
-                outer(name, projection.grad.total, *operands, projection.grad.scale)
+                outer(name, projection.grad.total, *operands, projection.grad)
         if tail is not None and projection.lora_a is not None and projection.lora_b is not None:
             if (key := f"{name}_a") in wanted:
                 grads[key] = empty_gradient(projection.lora_a)

@@ -15,8 +15,8 @@ from moe_layer.core.checks import FLOATS, INDICES, require, require_one_of, requ
 from moe_layer.core.precision import accumulation_dtype, compute_dtype, is_autocast
 
 # The bytes of one chunk's logits. Fewer, larger chunks mean fewer passes over the weight and its gradient.
-_KERNEL_CHUNK_BYTES = 5 * 2**28
-_FROZEN_CHUNK_BYTES = 5 * 2**26  # with no gradient of the weight to add to, more chunks cost little
+CHUNK_BYTES = 5 * 2**28
+FROZEN_CHUNK_BYTES = 5 * 2**26  # with no gradient of the weight to add to, more chunks cost little
 _TORCH_CHUNK_BYTES = {"cuda": 2**28, "cpu": 2**24}  # that backend also holds them in fp32
 _TILE = 128  # chunks are whole GEMM tiles high, and their rows are aligned
 
@@ -140,8 +140,8 @@ def _loss_and_gradients(
     row_op_ = kernels.cross_entropy_ if use_kernel else cross_entropy_
     gradient_scale = _headroom(hidden.dtype) if hidden_wanted or weight_wanted else None
 
-    budget = _KERNEL_CHUNK_BYTES if use_kernel else _TORCH_CHUNK_BYTES.get(hidden.device.type, 2**26)
-    budget = budget if weight_wanted else min(budget, _FROZEN_CHUNK_BYTES)
+    budget = CHUNK_BYTES if use_kernel else _TORCH_CHUNK_BYTES.get(hidden.device.type, 2**26)
+    budget = budget if weight_wanted else min(budget, FROZEN_CHUNK_BYTES)
     height = _chunk_height(T, budget // (V * hidden.element_size()))
     buffer, losses = hidden.new_empty(height, _round_up(V, _TILE))[:, :V], []
     for start in range(0, T, height):

@@ -96,7 +96,8 @@ class _Pipeline(_Layout):
             ([] if self.keeps_tokens else self._gather_tokens(chunk), exchange.gather(dy[chunk.tokens]))
             for chunk in self.chunks
         ]
-        experts, totals = self._with_totals(with_cast_weights(self.call).experts, wanted)
+        experts = with_cast_weights(self.call).experts
+        totals = self._empty_totals(experts, wanted)
         names, each = with_destinations(wanted, self.call), len(kept) // len(self.chunks)
 
         returning: list[Arrival] = []
@@ -105,7 +106,8 @@ class _Pipeline(_Layout):
             hidden, offsets, pair_of_row, row_of_pair, *tokens = kept[index * each : (index + 1) * each]
             routed, (arriving_tokens, arriving_dy) = self._routing_of(routing, chunk), arriving.pop(0)
             tokens = tokens or [arrival() for arrival in arriving_tokens]
-            step = self._pass(chunk, tokens, *routed, experts, Permutation(offsets, pair_of_row, row_of_pair))
+            adding = self._adding_to(totals, experts, first=index == 0)
+            step = self._pass(chunk, tokens, *routed, adding, Permutation(offsets, pair_of_row, row_of_pair))
             grads = step.backward(hidden, arriving_dy(), names, lambda dx: returning.append(exchange.swap(dx)))
             if "routing_weights" in grads:
                 weights_grads.append(grads.pop("routing_weights").unflatten(0, (self.ranks, -1)))
@@ -146,17 +148,21 @@ class _Pipeline(_Layout):
         remote = Remote(chunk.usual_rows, spare_sms, fp8_x)
         return experts_pass(ExpertsCall(x, ids, weights, experts, options), permutation, remote)
 
-    def _with_totals(self, experts: ExpertWeights, wanted: list[str]) -> tuple[ExpertWeights, dict[str, Tensor]]:
+    def _empty_totals(self, experts: ExpertWeights, wanted: list[str]) -> dict[str, Tensor]:
         """Where several chunks make up a weight's gradient, they add it up in fp32."""
-        totals: dict[str, Tensor] = {}
+        return {
+            name: torch.empty_like(projection.weight.data, dtype=torch.float32)
+            for name, projection in experts._asdict().items()
+            if name in wanted and len(self.chunks) > 1
+        }
 
-        def with_total(name: str, projection: Projection) -> Projection:
-            if name not in wanted or len(self.chunks) == 1:
-                return projection
-            totals[name] = torch.zeros_like(projection.weight.data, dtype=torch.float32)
-            return projection._replace(grad=GradDestination(totals[name]))
+    def _adding_to(self, totals: dict[str, Tensor], experts: ExpertWeights, first: bool) -> ExpertWeights:
+        def adding(name: str, projection: Projection) -> Projection:
+            return (
+                projection._replace(grad=GradDestination(totals[name], unset=first)) if name in totals else projection
+            )
 
-        return ExpertWeights(with_total("up", experts.up), with_total("down", experts.down)), totals
+        return ExpertWeights(adding("up", experts.up), adding("down", experts.down))
 
     def _summed(self, returning: list[Arrival]) -> Tensor:
         total = torch.empty_like(self.call.x)

@@ -5,8 +5,8 @@
     most      its input, and the result of attention
     all       its input
 
-The experts' op never runs twice. It keeps its sorted indices, and above "none" its own backward repeats the up GEMM,
-which is all that it needs of forward.
+The router's choice and the experts' op never run twice. That op keeps its sorted indices, and above "none" its own
+backward repeats the up GEMM, which is all that it needs of forward.
 """
 
 import functools
@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from moe_layer.core.tracing import hush_selective_checkpoints
 
-_ALWAYS = ("moe_layer::experts", "moe_layer::dispatched_experts")
+_ALWAYS = ("moe_layer::choose", "moe_layer::experts", "moe_layer::dispatched_experts")
 _ATTENTION = ("flex_attention",)
 _GEMMS = ("aten::mm", "aten::addmm", "aten::bmm")
 _KEPT = {"experts": (*_ALWAYS, *_ATTENTION, *_GEMMS), "most": (*_ALWAYS, *_ATTENTION), "all": _ALWAYS}

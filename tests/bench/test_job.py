@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 
+from moe_layer.bench.mirror import MirrorSlots
 from moe_layer.cli import main
 from tests.ranks import run_ranks
 
@@ -17,3 +19,9 @@ def test_one_rank_of_four_runs_the_trainers_loop_alone(settings, tmp_path):
     speed = results["wires"]["no wire"]
     assert (results["version"], results["ranks"]) == (1, 4)
     assert speed["tokens_per_s_per_gpu"] * speed["time/step_ms"] / 1000 == pytest.approx(2 * 32, rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_with_no_wire_a_gather_still_writes_every_ranks_rows(device):
+    rows = torch.randn(67, 40, device=device, dtype=torch.bfloat16)
+    assert torch.equal(MirrorSlots(4, experts=8, top_k=2).gather(rows)(), rows.repeat(4, 1))

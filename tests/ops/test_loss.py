@@ -27,7 +27,7 @@ TARGETS = [
 def target(request, monkeypatch):
     """A device and a backend, with chunks of 16 tokens."""
     monkeypatch.setattr(loss_module, "_TILE", 16)
-    monkeypatch.setattr(loss_module, "_KERNEL_CHUNK_BYTES", 0)
+    monkeypatch.setattr(loss_module, "CHUNK_BYTES", 0)
     monkeypatch.setattr(loss_module, "_TORCH_CHUNK_BYTES", {"cpu": 0, "cuda": 0})
     return request.param
 
@@ -343,7 +343,7 @@ def test_the_kernel_compiles_with_wide_loads():
 
 @pytest.mark.gpu
 def test_a_real_vocabulary_in_several_chunks_without_a_host_wait(monkeypatch):
-    monkeypatch.setattr(loss_module, "_KERNEL_CHUNK_BYTES", 2**27)
+    monkeypatch.setattr(loss_module, "CHUNK_BYTES", 2**27)
     hidden, weight, labels = problem(T=1000, H=128, V=151936, device="cuda", dtype=torch.bfloat16)
     linear_cross_entropy(hidden, weight, labels)
     torch.cuda.set_sync_debug_mode("error")

@@ -62,6 +62,7 @@ class Gemm(NamedTuple):
     tail: Tail | None = None
     quantised: Tensor | None = None
     accumulate: float | None = None  # a weight gradient, times this, is added to an fp32 `out`
+    unset: bool = False  # that `out` holds nothing yet, and counts as zeros
 
     @property
     def shape(self) -> "Shape":
@@ -130,6 +131,7 @@ class Plan:
     precision: str
     fp8: bool  # the operands are moved as 16-bit pairs, and `a_width` counts those
     accumulate: float | None
+    unset: bool
     tail: "Plan | None"
 
     @property
@@ -172,7 +174,7 @@ def plan_for(gemm: Gemm, tile: Tile, gpu: Gpu, subtile: int) -> Plan:
         out_strides,
         gemm.top_k,
     )
-    key += (gemm.activation, gemm.pre_mul, tile, gpu, subtile, tf32, fp8, gemm.accumulate, tail)
+    key += (gemm.activation, gemm.pre_mul, tile, gpu, subtile, tf32, fp8, gemm.accumulate, gemm.unset, tail)
     if (plan := _plans.get(key)) is not None:
         return plan
 
@@ -213,6 +215,7 @@ def plan_for(gemm: Gemm, tile: Tile, gpu: Gpu, subtile: int) -> Plan:
         precision="tf32" if tf32 and (gpu.vendor == "cuda" or gpu.arch == "gfx942") else "ieee",
         fp8=fp8,
         accumulate=gemm.accumulate,
+        unset=gemm.unset,
         tail=tail,
     )
     return _plans[key]

@@ -204,6 +204,8 @@ def _store(targets, result, value, patch, column, PLAN: tl.constexpr, HIDDEN: tl
         inside = live[:, None] & (columns < (PLAN.hidden_width if whole_rows else PLAN.width))
         if PLAN.accumulate is None:
             tl.store(result + offsets, value, inside)
+        elif PLAN.unset:
+            tl.store(result + offsets, value * PLAN.accumulate, inside)
         else:  # one program adds to each element, so this repeats bit for bit; unlike a load, it never waits
             tl.atomic_add(result + offsets, value * PLAN.accumulate, inside, sem="relaxed")
     else:

@@ -11,7 +11,7 @@ from moe_layer.kernels.runtime.launch import Gpu, gpu_of
 
 def run(gemm: Gemm, backend: str) -> None:
     if gemm.groups.rows == 0 or gemm.a.numel() == 0:
-        if gemm.out is not None and gemm.accumulate is None:
+        if gemm.out is not None and (gemm.accumulate is None or gemm.unset):
             gemm.out.zero_()
         return
     gpu, family = gpu_of(gemm.a.device), family_for(gemm, backend)

@@ -15,6 +15,11 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from moe_layer.train.attention.spans import Spans
 
 _NARROWEST_HEAD = 16  # that Triton can multiply
+# By the width of a head. Smaller tiles than torch's waste less at the documents' borders.
+_HOPPER_TILES = {
+    64: {"fwd_BLOCK_N": 64, "bwd_BLOCK_M1": 32, "bwd_BLOCK_N2": 32, "bwd_num_warps": 4},
+    128: {"fwd_BLOCK_M": 64, "fwd_num_warps": 4},
+}
 
 
 def attend(
@@ -58,7 +63,7 @@ def _flex(
         block_mask=spans.block_mask(),
         scale=scale,
         enable_gqa=True,
-        kernel_options=_kernel_options(query),
+        kernel_options=_kernel_options(query, value),
         return_aux=AuxRequest(lse=sinks is not None),
     )
     out = out[..., : value.shape[-1]]
@@ -77,14 +82,21 @@ def _widened(x: Tensor) -> Tensor:
     return x if x.shape[-1] >= _NARROWEST_HEAD else F.pad(x, (0, _NARROWEST_HEAD - x.shape[-1]))
 
 
-def _kernel_options(query: Tensor) -> Any:
+def _kernel_options(query: Tensor, value: Tensor) -> Any:
     options: dict[str, Any] = {"BACKEND": "TRITON"}  # short rows would get the kernel for decoding
     # torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory.
     if query.dtype == torch.float32:
         options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
     elif query.shape[-1] > 128 and query.shape[-1] != 256:
         options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2)
+    elif query.shape[-1] == value.shape[-1] and _is_hopper(query.device):
+        options.update(_HOPPER_TILES.get(query.shape[-1], {}))
     return options
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _masked(

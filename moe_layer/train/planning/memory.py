@@ -1,6 +1,8 @@
 """A rank's GPU memory at its peak, in bytes by part. docs/memory.md explains each term."""
 
 from moe_layer.core.formats import bytes_per_weight, scratch_bytes
+from moe_layer.ops.loss import CHUNK_BYTES, FROZEN_CHUNK_BYTES
+from moe_layer.parallel.chunks import plan_chunks
 from moe_layer.train.planning.setup import Choice, Setup
 from moe_layer.train.planning.sizes import Layer
 
@@ -9,8 +11,6 @@ GIB = 2**30
 _CUDA_CONTEXT = 1.7 * GIB  # with the libraries' kernels and workspaces
 _NCCL = 4.5 * GIB
 _UNEVEN = 1.25  # the pairs that a rank has room for, over the mean
-_CHUNK_SCRATCH = 3 * GIB  # fixed dispatch cuts its worst case into chunks of at most this
-_LOGITS_CHUNK = 1.25 * GIB
 _RECURRENT_COPIES = 32  # what transformers' chunked recurrences keep, in fp32, in units of their output
 _UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
 
@@ -109,7 +109,7 @@ def _loss(setup: Setup, tokens: int, head: int) -> float:
         return 12 * logits + size * head  # in fp32: their log-softmax, its gradient and theirs
     return (
         4 * head
-        + max(min(size * logits, _LOGITS_CHUNK if head else _LOGITS_CHUNK / 4), size * head)
+        + max(min(size * logits, CHUNK_BYTES if head else FROZEN_CHUNK_BYTES), size * head)
         + tokens * H * (4 + 3 * size)
     )
 
@@ -142,12 +142,12 @@ def _backward_of(setup: Setup, layer: Layer, recompute: str, tokens: int) -> flo
     if moe is None:
         return total
 
-    pair = (layer.up_width + moe.intermediate_size + 2 * H) * size
+    pair = (layer.up_width + moe.intermediate_size + H) * size
     if setup.ep > 1 and setup.fixed_dispatch:
-        worst = setup.ep * min(moe.top_k, moe.num_experts // setup.ep)
-        total += min(tokens * worst * pair, _CHUNK_SCRATCH)
+        chunks = plan_chunks(tokens, moe.top_k, setup.ep, moe.num_experts // setup.ep, pair, keeps=False)
+        total += max(chunk.rows for chunk in chunks) * pair
     else:
-        total += tokens * _pairs(setup, layer) * pair
+        total += tokens * _pairs(setup, layer) * (pair + H * size)
     return total + 2 * tokens * _rows_received(setup, layer) * H * size + _expert_weights_in_use(setup, layer)
 
 

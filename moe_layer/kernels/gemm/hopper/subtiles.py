@@ -63,9 +63,17 @@ def _add_to(total, value, patch, column, PLAN: gl.constexpr):
     targets = total + (rows * PLAN.out_strides[1] + columns * PLAN.out_strides[2])
     if PLAN.a_width % SIDE == 0 and PLAN.width % SIDE == 0:
         if column < PLAN.width:
-            gl.atomic_add(targets, value * PLAN.accumulate, sem="relaxed")
+            _add(targets, value, None, PLAN)
     else:
-        gl.atomic_add(targets, value * PLAN.accumulate, (rows < patch.end) & (columns < PLAN.width), sem="relaxed")
+        _add(targets, value, (rows < patch.end) & (columns < PLAN.width), PLAN)
+
+
+@jit
+def _add(targets, value, inside, PLAN: gl.constexpr):
+    if PLAN.unset:
+        gl.store(targets, value * PLAN.accumulate, inside)
+    else:
+        gl.atomic_add(targets, value * PLAN.accumulate, inside, sem="relaxed")
 
 
 class Saved(NamedTuple):
