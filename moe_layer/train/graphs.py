@@ -71,10 +71,11 @@ class Graphs:
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
                 result = run(self._inputs)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            reason = str(error.__context__ or error).strip().partition("\n")[0]
+            cause = error.__context__ or error  # ending a capture that has failed raises an error of its own
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(str(cause)) from error
+            reason = str(cause).strip().partition("\n")[0]
             raise JobError(f"a micro-batch could not be captured ({reason}): set train.cuda_graphs=false") from error
         return _Captured(graph, result, traffic)
 

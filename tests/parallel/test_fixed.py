@@ -111,15 +111,13 @@ def test_the_pipeline_matches_on_nccl(ranks):
     ("tokens", "row_bytes", "sizes"),
     [
         (1, 8704, [1]),
-        (4096, 8704, [4096]),
-        (4097, 8704, [2048, 2049]),
-        (8192, 8704, [4096, 4096]),
-        (12288, 8704, [3072, 6144, 3072]),
-        (32768, 8704, [4096, 8192, 8192, 8192, 4096]),
-        (4096, 8 * 8704, [1024] * 4),  # all that scratch has room for
+        (6144, 4096, [6144]),
+        (6145, 4096, [3072, 3073]),
+        (16384, 8704, [5461, 5461, 5462]),
+        (4096, 6 * 8192, [1024] * 4),  # all that scratch has room for
     ],
 )
-def test_chunks_cover_the_tokens_and_the_outer_ones_are_the_smallest(tokens, row_bytes, sizes):
+def test_chunks_cover_the_tokens_evenly_and_within_the_scratch(tokens, row_bytes, sizes):
     planned = chunks.plan_chunks(tokens, 8, 8, 16, row_bytes, keeps=True)
     assert [chunk.size for chunk in planned] == sizes
     assert [token for chunk in planned for token in range(tokens)[chunk.tokens]] == list(range(tokens))

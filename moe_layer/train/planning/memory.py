@@ -2,7 +2,7 @@
 
 from moe_layer.core.formats import bytes_per_weight, scratch_bytes
 from moe_layer.ops.loss import CHUNK_BYTES, FROZEN_CHUNK_BYTES
-from moe_layer.parallel.chunks import plan_chunks
+from moe_layer.parallel.chunks import Chunk, plan_chunks
 from moe_layer.train.planning.setup import Choice, Setup
 from moe_layer.train.planning.sizes import Layer
 
@@ -23,7 +23,10 @@ def usable_bytes(gpu_bytes: int, ranks: int) -> int:
 def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup)
     passing = max(_moments_of_a_step(setup, choice), key=lambda parts: sum(parts.values()))
-    parts = lasting | passing | {"allocator's slack": _UNUSED * sum(passing.values())}
+    # Smaller tensors settle in the holes that a chunk's scratch leaves, and a CUDA graph cannot give memory back.
+    layers, tokens = set(setup.model.layers), choice.micro_batch_size * setup.seq_len
+    holes = max(_chunk_scratch(setup, layer, tokens) for layer in layers)
+    parts = lasting | passing | {"allocator's slack": _UNUSED * sum(passing.values()) + holes}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
 
@@ -39,6 +42,13 @@ def frozen_expert_bytes(setup: Setup) -> float:
         if (moe := layer.moe) is not None
         for H, I in [(moe.hidden_size, moe.intermediate_size)]
     )
+
+
+def chunks_of(setup: Setup, layer: Layer, tokens: int) -> list[Chunk]:
+    """As fixed dispatch would cut a micro-batch up."""
+    assert layer.moe is not None
+    held = layer.moe.num_experts // setup.ep
+    return plan_chunks(tokens, layer.moe.top_k, setup.ep, held, _pair_bytes(setup, layer), keeps=False)
 
 
 def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
@@ -142,13 +152,22 @@ def _backward_of(setup: Setup, layer: Layer, recompute: str, tokens: int) -> flo
     if moe is None:
         return total
 
-    pair = (layer.up_width + moe.intermediate_size + H) * size
-    if setup.ep > 1 and setup.fixed_dispatch:
-        chunks = plan_chunks(tokens, moe.top_k, setup.ep, moe.num_experts // setup.ep, pair, keeps=False)
-        total += max(chunk.rows for chunk in chunks) * pair
-    else:
-        total += tokens * _pairs(setup, layer) * (pair + H * size)
+    total += _chunk_scratch(setup, layer, tokens) or tokens * _pairs(setup, layer) * (
+        _pair_bytes(setup, layer) + H * size
+    )
     return total + 2 * tokens * _rows_received(setup, layer) * H * size + _expert_weights_in_use(setup, layer)
+
+
+def _chunk_scratch(setup: Setup, layer: Layer, tokens: int) -> int:
+    """For the worst case of one chunk, or 0 where there are no chunks."""
+    if layer.moe is None or setup.ep == 1 or not setup.fixed_dispatch:
+        return 0
+    return max(chunk.rows for chunk in chunks_of(setup, layer, tokens)) * _pair_bytes(setup, layer)
+
+
+def _pair_bytes(setup: Setup, layer: Layer) -> int:
+    assert layer.moe is not None
+    return (layer.up_width + layer.moe.intermediate_size + setup.model.hidden) * setup.itemsize
 
 
 def _expert_weights_in_use(setup: Setup, layer: Layer) -> float:
