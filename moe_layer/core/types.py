@@ -76,7 +76,9 @@ class GradDestination(NamedTuple):
 
     total: Tensor  # fp32, shaped and strided like the weight
     scale: float = 1.0
-    unset: bool = False  # `total` holds nothing yet, so it is overwritten. Within one op only
+    # For a total that lives within one op, and sums its chunks:
+    first: bool = False  # it holds nothing yet, so it is overwritten
+    last: bool = False  # it is only read, and backward returns the finished gradient
 
 
 class Projection(NamedTuple):

@@ -14,6 +14,7 @@ FP8 those four take quantised operands, and up quantises its result for down.
 from collections.abc import Callable, Set
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moe_layer.core.types import ExpertsCall, Fp8, GradDestination, Permutation, Projection
@@ -174,13 +175,17 @@ class ExpertsPass:
             """A gathered operand must be the first, so the gradient is written transposed if that is the input."""
             out, extras = out.mT if first is inputs else out, Extras(first.gather)
             gemm = Gemm(f"dw_{of}", "weight_grad", self.groups, first.values, second, out, extras, first.top_k)
-            self.run(gemm if to is None else gemm._replace(accumulate=to.scale, unset=to.unset))
+            if to is not None and to.last:
+                gemm = gemm._replace(extras=extras._replace(earlier=to.total))
+            elif to is not None:
+                gemm = gemm._replace(accumulate=to.scale, unset=to.first)
+            self.run(gemm)
 
         if name in wanted:
             operands = (inputs, grad.values) if inputs.gather is not None else (grad, inputs.values)
-            if projection.grad is None:
+            if projection.grad is None or projection.grad.last:
                 grads[name] = empty_gradient(projection.weight.data)
-                outer(name, grads[name], *operands)
+                outer(name, grads[name], *operands, projection.grad)
             else:
                 outer(name, projection.grad.total, *operands, projection.grad)
         if tail is not None and projection.lora_a is not None and projection.lora_b is not None:
@@ -247,7 +252,9 @@ def _transpose(matrices: Tensor | None) -> Tensor | None:
     return None if matrices is None else matrices.mT
 
 
-def empty_gradient(weight: Tensor) -> Tensor:
+def empty_gradient(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Dense, and transposed if `weight` is, so that autograd can take it without a copy."""
     _, M, N = weight.shape
-    return weight.new_empty_strided(weight.shape, (M * N, 1, M) if weight.stride(1) == 1 else (M * N, N, 1))
+    return weight.new_empty_strided(
+        weight.shape, (M * N, 1, M) if weight.stride(1) == 1 else (M * N, N, 1), dtype=dtype
+    )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.types import ExpertsCall, ExpertWeights, Fp8, GradDestination, Permutation, Projection
-from moe_layer.kernels.experts import ExpertsPass, Remote
+from moe_layer.kernels.experts import ExpertsPass, Remote, empty_gradient
 from moe_layer.kernels.quantise import empty_rows, quantise_rows
 from moe_layer.kernels.rows import sum_slots
 from moe_layer.kernels.runtime.launch import kernel_op
@@ -97,16 +97,17 @@ class _Pipeline(_Layout):
             for chunk in self.chunks
         ]
         experts = with_cast_weights(self.call).experts
-        totals = self._empty_totals(experts, wanted)
+        weight_sums = self._empty_sums(experts, wanted)
         names, each = with_destinations(wanted, self.call), len(kept) // len(self.chunks)
 
         returning: list[Arrival] = []
+        totals: dict[str, Tensor] = {}
         weights_grads = []
         for index, chunk in enumerate(self.chunks):
             hidden, offsets, pair_of_row, row_of_pair, *tokens = kept[index * each : (index + 1) * each]
             routed, (arriving_tokens, arriving_dy) = self._routing_of(routing, chunk), arriving.pop(0)
             tokens = tokens or [arrival() for arrival in arriving_tokens]
-            adding = self._adding_to(totals, experts, first=index == 0)
+            adding = self._adding_to(weight_sums, experts, chunk)
             step = self._pass(chunk, tokens, *routed, adding, Permutation(offsets, pair_of_row, row_of_pair))
             grads = step.backward(hidden, arriving_dy(), names, lambda dx: returning.append(exchange.swap(dx)))
             if "routing_weights" in grads:
@@ -148,18 +149,20 @@ class _Pipeline(_Layout):
         remote = Remote(chunk.usual_rows, spare_sms, fp8_x)
         return experts_pass(ExpertsCall(x, ids, weights, experts, options), permutation, remote)
 
-    def _empty_totals(self, experts: ExpertWeights, wanted: list[str]) -> dict[str, Tensor]:
+    def _empty_sums(self, experts: ExpertWeights, wanted: list[str]) -> dict[str, Tensor]:
         """Where several chunks make up a weight's gradient, they add it up in fp32."""
         return {
-            name: torch.empty_like(projection.weight.data, dtype=torch.float32)
+            name: empty_gradient(projection.weight.data, torch.float32)
             for name, projection in experts._asdict().items()
             if name in wanted and len(self.chunks) > 1
         }
 
-    def _adding_to(self, totals: dict[str, Tensor], experts: ExpertWeights, first: bool) -> ExpertWeights:
+    def _adding_to(self, sums: dict[str, Tensor], experts: ExpertWeights, chunk: Chunk) -> ExpertWeights:
         def adding(name: str, projection: Projection) -> Projection:
-            return (
-                projection._replace(grad=GradDestination(totals[name], unset=first)) if name in totals else projection
+            if name not in sums:
+                return projection
+            return projection._replace(
+                grad=GradDestination(sums[name], 1.0, chunk is self.chunks[0], chunk is self.chunks[-1])
             )
 
         return ExpertWeights(adding("up", experts.up), adding("down", experts.down))

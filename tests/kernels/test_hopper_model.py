@@ -25,7 +25,7 @@ from moe_layer.kernels.gemm.plan import Tile  # noqa: E402
 from moe_layer.kernels.runtime.launch import gpu_of  # noqa: E402
 from moe_layer.ops import api, stored_experts  # noqa: E402
 from tests.kernels import gluon_model  # noqa: E402
-from tests.kernels.test_accumulating import assert_accumulates  # noqa: E402
+from tests.kernels.test_accumulating import assert_accumulates, every_chunk  # noqa: E402
 from tests.kernels.test_tuning import use_where_legal  # noqa: E402
 from tests.tiers import slow_but  # noqa: E402
 
@@ -105,9 +105,9 @@ def test_frozen_inputs(trained):
     assert_matches_oracle(TARGET, {name: t if name == trained else t.detach() for name, t in inputs.items()})
 
 
-@pytest.mark.parametrize("unset", [False, True])
-def test_adding_to_a_total_or_starting_it(unset):
-    assert_accumulates(TARGET, unset)
+@every_chunk
+def test_summing_weight_gradients_over_chunks(chunk):
+    assert_accumulates(TARGET, chunk)
 
 
 def test_gather_and_scatter():

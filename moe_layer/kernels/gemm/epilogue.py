@@ -110,8 +110,18 @@ def _linear(subtiles, patch, results, extras, sink, PLAN: tl.constexpr, STORE: t
             value += _bias(extras.bias + patch.expert * PLAN.width, column + patch.columns, 1, PLAN)
         if extras.scale is not None:
             value *= patch.scale
+        if extras.earlier is not None:
+            value += _earlier(extras.earlier, patch, column, PLAN)
         sink = STORE(sink, results.out, value, patch, column, PLAN, False)
     return sink
+
+
+@triton.jit
+def _earlier(total, patch, column, PLAN: tl.constexpr):
+    rows, columns = patch.rows[:, None], column + patch.columns[None, :]
+    total += patch.expert.to(tl.int64) * PLAN.out_strides[0]
+    inside = (rows < patch.end) & (columns < PLAN.width)
+    return tl.load(total + (rows * PLAN.out_strides[1] + columns * PLAN.out_strides[2]), inside, 0.0)
 
 
 @triton.jit

@@ -28,6 +28,7 @@ class Extras(NamedTuple):
     a_scales: Tensor | None = None  # the scales of FP8 operands, and of `quantised`
     b_scales: Tensor | None = None
     quantised_scales: Tensor | None = None
+    earlier: Tensor | None = None  # fp32, laid out as a weight gradient's `out` is, and added before that is rounded
 
 
 class Tail(NamedTuple):

@@ -13,6 +13,8 @@ def run(gemm: Gemm, backend: str) -> None:
     if gemm.groups.rows == 0 or gemm.a.numel() == 0:
         if gemm.out is not None and (gemm.accumulate is None or gemm.unset):
             gemm.out.zero_()
+            if gemm.extras.earlier is not None:
+                gemm.out.copy_(gemm.extras.earlier.as_strided(gemm.out.shape, gemm.out.stride()))
         return
     gpu, family = gpu_of(gemm.a.device), family_for(gemm, backend)
     run_with_tile(gemm, family, choose_tile(family, gemm.shape, gpu), gpu)

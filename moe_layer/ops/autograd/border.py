@@ -43,7 +43,7 @@ def flatten(call: ExpertsCall) -> tuple[list[Tensor], Scalars]:
     for name, projection in (("up", call.experts.up), ("down", call.experts.down)):
         named[name] = projection.weight.data
         if projection.grad is not None:
-            named[f"{name}_grad"], grad_scale, _ = projection.grad
+            named[f"{name}_grad"], grad_scale = projection.grad.total, projection.grad.scale
         small.update(_small_tensors(name, projection))
     named.update({name: tensor.contiguous() for name, tensor in small.items()})
     down = call.experts.down.weight
