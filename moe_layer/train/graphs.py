@@ -71,6 +71,8 @@ class Graphs:
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
                 result = run(self._inputs)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             cause = error.__context__ or error  # ending a capture that has failed raises an error of its own
             if isinstance(cause, torch.OutOfMemoryError):

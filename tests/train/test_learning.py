@@ -36,7 +36,7 @@ SEEDS = range(3)
 # As in docs/training.md. The text is that of the Python that runs the job, which moves the loss by a percent or two.
 Result = namedtuple("Result", "loss imbalance")
 if ON_GPU:
-    REPORTED = {"unbalanced": Result(1.048, 4.61), "load_loss": Result(1.024, 1.31), "loss_free": Result(1.023, 1.41)}
+    REPORTED = {"unbalanced": Result(1.043, 4.66), "load_loss": Result(1.022, 1.32), "loss_free": Result(1.016, 1.47)}
 else:
     REPORTED = {"unbalanced": Result(2.080, 2.95), "load_loss": Result(2.101, 1.35), "loss_free": Result(2.114, 2.38)}
 for seed in SEEDS:

@@ -152,9 +152,8 @@ def _backward_of(setup: Setup, layer: Layer, recompute: str, tokens: int) -> flo
     if moe is None:
         return total
 
-    total += _chunk_scratch(setup, layer, tokens) or tokens * _pairs(setup, layer) * (
-        _pair_bytes(setup, layer) + H * size
-    )
+    unchunked = tokens * _pairs(setup, layer) * (_pair_bytes(setup, layer) + H * size)
+    total += _chunk_scratch(setup, layer, tokens) or unchunked
     return total + 2 * tokens * _rows_received(setup, layer) * H * size + _expert_weights_in_use(setup, layer)
 
 
