@@ -49,7 +49,7 @@ def _resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if obstacle:
         warnings.warn(f"moe_layer uses its slower torch backend: {obstacle}", stacklevel=2)
         return "torch"
-    if not _is_hopper(device) or dtype == torch.float32:
+    if not is_hopper(device) or dtype == torch.float32:
         return "triton"
     if obstacle := _hopper_obstacle(device, dtype):
         warnings.warn(f"moe_layer uses its slower portable kernels: {obstacle}", stacklevel=2)
@@ -74,7 +74,7 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def _hopper_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     import triton
 
-    if not _is_hopper(device):
+    if not is_hopper(device):
         return f"it needs an H100, H200 or another sm_90 GPU, and the tensors are on {device}"
     if dtype == torch.float32:
         return "it takes bfloat16 or float16, got float32"
@@ -89,7 +89,8 @@ def triton_release() -> str:
     return ".".join(triton.__version__.split(".")[:2])
 
 
-def _is_hopper(device: torch.device) -> bool:
+@torch.compiler.assume_constant_result
+def is_hopper(device: torch.device) -> bool:
     on_nvidia = device.type == "cuda" and torch.version.hip is None and not _interpreting()
     return on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
 

@@ -158,12 +158,12 @@ class _Pipeline(_Layout):
         }
 
     def _adding_to(self, sums: dict[str, Tensor], experts: ExpertWeights, chunk: Chunk) -> ExpertWeights:
+        first, last = chunk is self.chunks[0], chunk is self.chunks[-1]
+
         def adding(name: str, projection: Projection) -> Projection:
             if name not in sums:
                 return projection
-            return projection._replace(
-                grad=GradDestination(sums[name], 1.0, chunk is self.chunks[0], chunk is self.chunks[-1])
-            )
+            return projection._replace(grad=GradDestination(sums[name], first=first, last=last))
 
         return ExpertWeights(adding("up", experts.up), adding("down", experts.down))
 

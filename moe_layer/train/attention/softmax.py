@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
+from moe_layer.core.backends import is_hopper
 from moe_layer.train.attention.spans import Spans
 
 _NARROWEST_HEAD = 16  # that Triton can multiply
@@ -89,14 +90,9 @@ def _kernel_options(query: Tensor, value: Tensor) -> Any:
         options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
     elif query.shape[-1] > 128 and query.shape[-1] != 256:
         options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2)
-    elif query.shape[-1] == value.shape[-1] and _is_hopper(query.device):
+    elif query.shape[-1] == value.shape[-1] and is_hopper(query.device):
         options.update(_HOPPER_TILES.get(query.shape[-1], {}))
     return options
-
-
-@torch.compiler.assume_constant_result
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _masked(
