@@ -5,7 +5,7 @@
     most      its input, and the result of attention
     all       its input
 
-The router's choice and the experts' op never run twice. That op keeps its sorted indices, and above "none" its own
+The router's kernel and the experts' op never run twice. That op keeps its sorted indices, and above "none" its own
 backward repeats the up GEMM, which is all that it needs of forward.
 """
 
