@@ -1,4 +1,4 @@
-# The keys, their types and their defaults are in moe_layer/train/config.py. The groups below refine them.
+# The keys, their types and their defaults are in moe_layer/train/settings/config.py. The groups below refine them.
 defaults:
   - moe_layer_schema
   - _self_

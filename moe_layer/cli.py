@@ -25,15 +25,14 @@ SUITES = {
     "fp8": Command("moe_layer.bench.suites.fp8", "the block in FP8 beside bf16, over several micro-batches"),
     "host-memory": Command("moe_layer.bench.suites.host_memory", "host memory per rank while loading and exporting"),
     "job": Command("moe_layer.bench.suites.job", "one rank of a whole training job, through the trainer's own loop"),
-    "train-step": Command("moe_layer.bench.suites.train_step", "a whole training step beside stock transformers"),
 }
 COMMANDS = {
     "bench": Command(SUITES["block"].module, "measure speed, memory and accuracy"),
-    "plan": Command("moe_layer.train.planning.command", "say how a job would use its GPUs, and whether it fits"),
-    "preview": Command("moe_layer.train.preview", "print a job's data as the model will get it"),
+    "plan": Command("moe_layer.train.commands.plan", "say how a job would use its GPUs, and whether it fits"),
+    "preview": Command("moe_layer.train.commands.preview", "print a job's data as the model will get it"),
     "tune": Command("moe_layer.bench.tune", "search for this GPU's best tiles, and save them"),
     "export": Command(
-        "moe_layer.train.export", "turn a training checkpoint into a transformers model or a PEFT adapter"
+        "moe_layer.train.commands.export", "turn a training checkpoint into a transformers model or a PEFT adapter"
     ),
     "report": Command("moe_layer.train.monitor.report", "draw the metrics of runs to a picture"),
     "dashboard": Command("moe_layer.train.monitor.dashboard", "create a wandb workspace for the trainer's metrics"),

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from moe_layer.bench.mirror import NODE_LINK
-from moe_layer.parallel.connect import EXCHANGE_SMS
+from moe_layer.parallel.dispatch.connect import EXCHANGE_SMS
 from moe_layer.parallel.wire import Arrival
 
 _BLOCK, _LOCAL_BLOCK = 32768, 2048

@@ -15,13 +15,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore  # registers t
 
 from moe_layer.core.types import Routing
 from moe_layer.nn.experts import routed_experts
-from moe_layer.train.config import Config, TrainConfig
 from moe_layer.train.data import Batch, load_tokenizer
 from moe_layer.train.data.batch import collate
+from moe_layer.train.launch.world import World
 from moe_layer.train.loop import Batches
-from moe_layer.train.lora import Adapted, experts_format, plan_lora
-from moe_layer.train.model import FromConfig, Source, check_expert_count, new_model
-from moe_layer.train.world import World
+from moe_layer.train.models.lora import Adapted, experts_format, plan_lora
+from moe_layer.train.models.source import FromConfig, Source, check_expert_count, new_model
+from moe_layer.train.settings.config import Config, TrainConfig
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_layer.nn.experts import routed_experts
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.fixed import FixedDispatcher
+from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.wire import Arrival
 
 NODE_LINK = 0.7 * 450e9  # bytes a second, one way, for each GPU: an assumed share of NVLink 4

@@ -25,14 +25,14 @@ from torch.optim import Optimizer
 from moe_layer.core.checks import require
 from moe_layer.deepspeed.placement import DeepSpeedPlacement
 from moe_layer.deepspeed.rules import check_config, check_training_objects
+from moe_layer.nn.blocks import checkpoint_blocks
 from moe_layer.nn.experts import Experts
-from moe_layer.parallel.blocks import checkpoint_blocks
 from moe_layer.parallel.clip import clip_shards_
-from moe_layer.parallel.connect import check_dispatch, connect
+from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, share_default_timeout, world_size
 from moe_layer.parallel.materialize import materialize
-from moe_layer.parallel.migration import restore_order
 from moe_layer.parallel.placement import checked_experts, own_experts
+from moe_layer.parallel.rebalancing.migration import restore_order
 
 _LAYOUT_KEY, _LAYOUT_VERSION = "moe_layer", 1
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.nn.balance import router_states
+from moe_layer.nn.blocks import checkpoint_blocks, find_blocks
 from moe_layer.nn.experts import Experts, routed_experts
-from moe_layer.parallel.blocks import checkpoint_blocks, find_blocks
-from moe_layer.parallel.connect import check_dispatch, connect
+from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import Experts
-from moe_layer.parallel.blocks import find_blocks
 from moe_layer.parallel.placement import local_part
 
 Initializer = Callable[[nn.Module], None]

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
-from moe_layer.train.allocator import grow_in_place
-from moe_layer.train.arguments import parse
-from moe_layer.train.config import check
 from moe_layer.train.errors import JobError, blaming_input, explaining_failures
-from moe_layer.train.world import Launch
+from moe_layer.train.launch.allocator import grow_in_place
+from moe_layer.train.launch.world import Launch
+from moe_layer.train.settings.arguments import parse
+from moe_layer.train.settings.config import check
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

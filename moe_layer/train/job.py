@@ -8,23 +8,13 @@ from typing import Any
 
 import transformers
 
+from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from moe_layer.hf.weights.saving import TrainedModel
 from moe_layer.hf.weights.writer import DROPPABLE
-from moe_layer.train import checkpoints, run_folder
-from moe_layer.train.attention import obstacle_to_packing
-from moe_layer.train.checkpoint_files import read_manifest
-from moe_layer.train.config import Config
-from moe_layer.train.data import Data, load_tokenizer
-from moe_layer.train.describing import describe
-from moe_layer.train.engines import DTYPES, Engine, build_engine
-from moe_layer.train.errors import JobError, blaming_input
-from moe_layer.train.loop import Loop
-from moe_layer.train.lora import LoraPlan, base_may_move, plan_lora
-from moe_layer.train.model import Source, check_expert_count, files_of, new_model, origin_name, resumed_model, stop_at
-from moe_layer.train.monitor import Monitor
-from moe_layer.train.planning.sizes import empty_model
-from moe_layer.train.rebalancing import Rebalancer
-from moe_layer.train.resume import (
+from moe_layer.train.checkpoint import state as checkpoints
+from moe_layer.train.checkpoint.capacity import check_room
+from moe_layer.train.checkpoint.files import read_manifest
+from moe_layer.train.checkpoint.resume import (
     fixed_settings,
     newest_checkpoint,
     of_the_weights,
@@ -32,12 +22,31 @@ from moe_layer.train.resume import (
     require_agreement,
     sequences_drawn,
 )
-from moe_layer.train.room import check_room
-from moe_layer.train.run_lock import locked, require_shared
-from moe_layer.train.run_name import folder_of
-from moe_layer.train.speed import choose_speed_settings
-from moe_layer.train.stopping import stop_requests
-from moe_layer.train.world import World
+from moe_layer.train.data import Data, load_tokenizer
+from moe_layer.train.engines.engine import DTYPES, Engine, build_engine
+from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.launch.stopping import stop_requests
+from moe_layer.train.launch.world import World
+from moe_layer.train.loop import Loop
+from moe_layer.train.models.lora import LoraPlan, base_may_move, plan_lora
+from moe_layer.train.models.source import (
+    Source,
+    check_expert_count,
+    files_of,
+    new_model,
+    origin_name,
+    resumed_model,
+    stop_at,
+)
+from moe_layer.train.models.summary import describe
+from moe_layer.train.monitor import Monitor
+from moe_layer.train.planning.resolve import choose_speed_settings
+from moe_layer.train.planning.sizes import empty_model
+from moe_layer.train.rebalancing import Rebalancer
+from moe_layer.train.run import folder as run_folder
+from moe_layer.train.run.lock import locked, require_shared
+from moe_layer.train.run.name import folder_of
+from moe_layer.train.settings.config import Config
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from moe_layer.nn.balance import update_balance
 from moe_layer.nn.layer import moe_layers
-from moe_layer.train.checkpoints import Saver
-from moe_layer.train.config import Config
+from moe_layer.train.checkpoint.state import Saver
 from moe_layer.train.data import Batch
-from moe_layer.train.engines import Engine
+from moe_layer.train.engines.engine import Engine
 from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.launch.world import World
 from moe_layer.train.monitor import Monitor
-from moe_layer.train.optimizer import learning_rate
+from moe_layer.train.passes import Passes
 from moe_layer.train.rebalancing import Rebalancer
-from moe_layer.train.step import Passes
-from moe_layer.train.world import World
+from moe_layer.train.schedule import learning_rate
+from moe_layer.train.settings.config import Config
 
 
 class Batches(Protocol):

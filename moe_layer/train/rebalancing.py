@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_layer.parallel.migration import is_in_order, move_experts, restore_order, table_of
-from moe_layer.parallel.rebalancing import checked_optimizers, rebalance, split_layers
-from moe_layer.train.engines import Engine
+from moe_layer.parallel.rebalancing.migration import is_in_order, move_experts, restore_order, table_of
+from moe_layer.parallel.rebalancing.rebalance import checked_optimizers, rebalance, split_layers
+from moe_layer.train.engines.engine import Engine
 from moe_layer.train.monitor import Monitor
 
 

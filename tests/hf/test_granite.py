@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_layer import hf, record_routing
 from moe_layer.cli import main
-from moe_layer.parallel.assignment import even_out, rank_imbalance
+from moe_layer.parallel.rebalancing.assignment import even_out, rank_imbalance
 from tests.hf.test_real_weights import GRANITE
 from tests.train.launchers import PYTHON, TRAIN, Process, metric
 

@@ -12,7 +12,7 @@ from moe_layer import MoEConfig, MoELayer, cli, parallelize, reuse_fp8_weights
 from moe_layer.ops import stored_experts as ops
 from moe_layer.ops.fp8 import round_rows
 from moe_layer.parallel import dispatch_stats
-from moe_layer.parallel.packing import from_fp8_words, to_fp8_words
+from moe_layer.parallel.dispatch.packing import from_fp8_words, to_fp8_words
 from tests import oracle
 from tests.cases import needs_hopper
 from tests.parallel.harness import Case, assemble, local_parts, needs_deepspeed, start

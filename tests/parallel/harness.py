@@ -13,8 +13,8 @@ from torch import nn
 import moe_layer
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.parallel import global_state_dict, local_part, rebalance
-from moe_layer.parallel.migration import table_of
-from moe_layer.parallel.rebalancing import split_layers
+from moe_layer.parallel.rebalancing.migration import table_of
+from moe_layer.parallel.rebalancing.rebalance import split_layers
 from tests import oracle
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from moe_layer.parallel.assignment import even_out, rank_imbalance
+from moe_layer.parallel.rebalancing.assignment import even_out, rank_imbalance
 
 
 def test_the_busiest_ranks_load_is_read_through_the_table():

@@ -15,9 +15,9 @@ import moe_layer
 from moe_layer import MoEConfig, MoELayer, Routing
 from moe_layer.ops.stored_experts import StoredExperts
 from moe_layer.parallel import dispatch_stats, local_part
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.packing import ration
-from moe_layer.parallel.traffic import TrafficMeter
+from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.packing import ration
+from moe_layer.parallel.dispatch.traffic import TrafficMeter
 from moe_layer.parallel.wire import GroupWire
 from tests import oracle
 from tests.parallel.harness import MODES, ZERO, Case, Stack, force_moves, start

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 import moe_layer
 from moe_layer import MoEConfig, Routing
-from moe_layer.parallel import chunks, dispatch_stats
-from moe_layer.parallel.in_place import accumulating_in_place
+from moe_layer.parallel import dispatch_stats
+from moe_layer.parallel.dispatch import chunks
+from moe_layer.step.in_place import accumulating_in_place
 from tests import oracle
 from tests.cases import poisoned_memory
 from tests.parallel import harness

@@ -10,8 +10,8 @@ import moe_layer
 from moe_layer import MoEConfig, Routing
 from moe_layer.bench.suites.dispatch import MirrorWire
 from moe_layer.parallel import dispatch_stats
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.traffic import TrafficMeter
+from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.traffic import TrafficMeter
 from tests.parallel.harness import ZERO, Case, assert_matches_oracle, train
 from tests.ranks import run_ranks
 

@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import moe_layer
 from moe_layer import MoELayer, Routing
-from moe_layer.parallel import global_state_dict, local_part, rebalance, row_exchange
-from moe_layer.parallel.migration import move_experts
+from moe_layer.parallel import global_state_dict, local_part, rebalance
+from moe_layer.parallel.rebalancing import row_exchange
+from moe_layer.parallel.rebalancing.migration import move_experts
 from tests.lora.adapted import as_if_trained
 from tests.parallel.harness import CONFIG, ZERO, Case, H, assemble, deepspeed_config, force_moves, local_parts, start
 from tests.ranks import run_ranks

@@ -10,7 +10,7 @@ from moe_layer import Routing, hf
 from moe_layer.core.formats import FORMATS as OUR_FORMATS
 from moe_layer.ops.packed import dequantise, quantise_nf4
 from moe_layer.parallel import global_state_dict
-from moe_layer.parallel.migration import move_experts
+from moe_layer.parallel.rebalancing.migration import move_experts
 from tests import oracle
 from tests.hf.tiny import assert_match, batch, whole
 from tests.lora.adapted import as_if_trained

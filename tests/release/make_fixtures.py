@@ -24,8 +24,8 @@ from moe_layer.kernels.tuning import store
 import moe_layer
 from moe_layer import cli
 from moe_layer.kernels.gemm import Shape, Tile
-from moe_layer.train.arguments import parse
-from moe_layer.train.run_folder import folder_of
+from moe_layer.train.run.folder import folder_of
+from moe_layer.train.settings.arguments import parse
 from tests.release import commands, surface, user_code
 
 HERE = Path(__file__).parent

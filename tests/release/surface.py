@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from moe_layer import cli
-from moe_layer.train.config import Config
+from moe_layer.train.settings.config import Config
 
 EXPORTING = ("moe_layer", "moe_layer.hf", "moe_layer.lora", "moe_layer.parallel")  # all of their `__all__` is public
 ALSO_PUBLIC = {  # what the docs name, and what the public functions take and return
@@ -18,8 +18,8 @@ ALSO_PUBLIC = {  # what the docs name, and what the public functions take and re
     "moe_layer.deepspeed": "initialize",
     "moe_layer.dispatcher": "Dispatcher LocalDispatcher Transfer",
     "moe_layer.kernels.spec": "Adapter Permutation",
-    "moe_layer.parallel.all_to_all": "AllToAllDispatcher",
-    "moe_layer.parallel.traffic": "TrafficMeter",
+    "moe_layer.parallel.dispatch.all_to_all": "AllToAllDispatcher",
+    "moe_layer.parallel.dispatch.traffic": "TrafficMeter",
     "moe_layer.parallel.wire": "GroupWire Wire",
 }
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from moe_layer import moved
-from moe_layer.train.arguments import parse
-from moe_layer.train.run_name import folder_of
+from moe_layer.train.run.name import folder_of
+from moe_layer.train.settings.arguments import parse
 from tests.release import surface
 
 RELEASED = surface.released()

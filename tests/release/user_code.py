@@ -10,8 +10,8 @@ from moe_layer.routing import Routing
 
 import moe_layer
 from moe_layer.dispatcher import Dispatcher
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.traffic import TrafficMeter
+from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.traffic import TrafficMeter
 from moe_layer.parallel.wire import Wire
 
 CONFIG = moe_layer.MoEConfig(8, 8, 4, 2, init_std=0.3)

@@ -17,8 +17,8 @@ import yaml
 
 import moe_layer.train.job
 from moe_layer.train import cli
-from moe_layer.train.arguments import parse
-from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint
+from moe_layer.train.checkpoint.files import CheckpointReader, find_checkpoint
+from moe_layer.train.settings.arguments import parse
 from tests.ranks import Failure, run_ranks
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from moe_layer import MoEConfig
-from moe_layer.train.arguments import parse, presets
 from moe_layer.train.cli import main
-from moe_layer.train.config import Config, LoraConfig, check, flatten
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.errors import JobError
-from moe_layer.train.model import check_expert_count, new_model
-from moe_layer.train.run_name import folder_of
+from moe_layer.train.models.source import check_expert_count, new_model
+from moe_layer.train.run.name import folder_of
+from moe_layer.train.settings.arguments import parse, presets
+from moe_layer.train.settings.config import Config, LoraConfig, check, flatten
 
 KEYS = flatten(dataclasses.asdict(Config()))
 

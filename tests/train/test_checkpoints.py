@@ -12,8 +12,8 @@ import torch.distributed as dist
 from filelock import FileLock
 
 from moe_layer.parallel import global_state_dict, local_part
-from moe_layer.train import checkpoints
-from moe_layer.train.checkpoint_files import CheckpointReader, find_checkpoint, write_checksums
+from moe_layer.train.checkpoint import state as checkpoints
+from moe_layer.train.checkpoint.files import CheckpointReader, find_checkpoint, write_checksums
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.spies import before

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_layer.cli import main
 from moe_layer.hf.weights import pieces
-from moe_layer.train.checkpoint_files import WEIGHTS, find_checkpoint
+from moe_layer.train.checkpoint.files import WEIGHTS, find_checkpoint
 from tests.hf.tiny import assert_match
 
 pytest.importorskip("hydra")

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_layer.train import forward
+from moe_layer.hf.fast import head as forward
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.spies import before

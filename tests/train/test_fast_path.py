@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from moe_layer.parallel import assignment
-from moe_layer.train.graphs import Graphs
+from moe_layer.parallel.rebalancing import assignment
+from moe_layer.step.graphs import Graphs
 from moe_layer.train.monitor.panels import SECTIONS
 from tests.spies import before
 from tests.train.jobs import Job

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
 from moe_layer import hf
-from moe_layer.cli import main as moe_layer_command
-from moe_layer.train.attention import softmax
+from moe_layer.hf.fast.head import attach_loss, compile_dense_parts
+from moe_layer.ops.attention import softmax
 from moe_layer.train.data import MicroBatch
-from moe_layer.train.forward import attach_loss, compile_dense_parts
 from tests.hf import tiny
 
 PACKED, UNPACKED = [5, 1, 10, 13, 3], [16, 16]  # the last of PACKED is padding
@@ -114,10 +113,3 @@ def test_layers_with_and_without_a_window_share_a_graph_of_flex_attention(monkey
     for lengths in (PACKED, UNPACKED):
         assert max(errors(model, stock, batch_of(lengths))) < 1e-5
     assert len(graphs) == 1
-
-
-def test_the_training_step_benchmark_runs(capsys, tmp_path):
-    sizes = ["--model", "tiny", "--layers", "1", "--seq-len", "16", "--rounds", "1", "--steps", "1"]
-    assert moe_layer_command(["bench", "train-step", *sizes, "--no-compile", "--json", str(tmp_path / "a.json")]) == 0
-    assert "Metrics cost" in capsys.readouterr().out
-    assert '"speedup": 1.0' in (tmp_path / "a.json").read_text()

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from moe_layer.train.checkpoints import _Writer
+from moe_layer.train.checkpoint.state import _Writer
 from moe_layer.train.loop import Loop
 from tests.ranks import free_port
 from tests.spies import before

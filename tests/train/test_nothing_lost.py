@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from moe_layer.cli import main
 from moe_layer.train import job as job_module
-from moe_layer.train.checkpoint_files import find_checkpoint
-from moe_layer.train.engines import FSDPEngine
+from moe_layer.train.checkpoint.files import find_checkpoint
+from moe_layer.train.engines.engine import FSDPEngine
 from moe_layer.train.loop import Loop
 from tests.spies import before
 from tests.train.jobs import Job, needs_deepspeed

@@ -2,8 +2,9 @@ import pytest
 from torch import nn
 
 from moe_layer import MoEConfig, MoELayer
-from moe_layer.train.config import OptimizerConfig
-from moe_layer.train.optimizer import learning_rate, parameter_groups
+from moe_layer.optim.groups import parameter_groups
+from moe_layer.train.schedule import learning_rate
+from moe_layer.train.settings.config import OptimizerConfig
 
 
 @pytest.mark.parametrize(

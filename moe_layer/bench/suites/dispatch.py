@@ -20,9 +20,9 @@ from moe_layer.core.types import Routing
 from moe_layer.dispatcher import Dispatcher, LocalDispatcher
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import Experts
-from moe_layer.parallel.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.fixed import FixedDispatcher
-from moe_layer.parallel.traffic import TrafficMeter, dispatch_stats
+from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.fixed import FixedDispatcher
+from moe_layer.parallel.dispatch.traffic import TrafficMeter, dispatch_stats
 
 _TOLERANCES = {torch.bfloat16: 0.006, torch.float32: 1e-5}
 _TRIPS = 4  # out and back, forward and backward

@@ -17,18 +17,18 @@ from moe_layer.bench.lone_rank import RandomDocuments, lone_world, random_model,
 from moe_layer.bench.mirror import NODE_LINK, Link, mirror_peers
 from moe_layer.bench.trace import Profile, read_trace
 from moe_layer.core.checks import require_int
-from moe_layer.train.allocator import grow_in_place
-from moe_layer.train.config import Config
-from moe_layer.train.engines import DTYPES, build_engine
+from moe_layer.train.commands.plan import add_job_arguments, gpu_bytes, job_of
+from moe_layer.train.engines.engine import DTYPES, build_engine
 from moe_layer.train.errors import JobError, explaining_failures
+from moe_layer.train.launch.allocator import grow_in_place
+from moe_layer.train.launch.world import World
 from moe_layer.train.loop import Loop
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.monitor.metrics_file import Record, read_metrics
 from moe_layer.train.planning import plan_job
-from moe_layer.train.planning.command import add_job_arguments, gpu_bytes, job_of
 from moe_layer.train.planning.memory import GIB, usable_bytes
-from moe_layer.train.speed import choose_speed_settings
-from moe_layer.train.world import World
+from moe_layer.train.planning.resolve import choose_speed_settings
+from moe_layer.train.settings.config import Config
 
 _WARM_UP_STEPS = 3  # enough to compile, rehearse and capture, with one micro-batch a step
 

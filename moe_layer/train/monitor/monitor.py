@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layer.nn.experts import routed_experts
-from moe_layer.parallel.rebalancing import Move
-from moe_layer.parallel.traffic import DispatchStats, dispatch_stats
+from moe_layer.parallel.dispatch.traffic import DispatchStats, dispatch_stats
+from moe_layer.parallel.rebalancing.rebalance import Move
 from moe_layer.train.monitor.clock import Mark, StepClock
 from moe_layer.train.monitor.config import WandbConfig
 from moe_layer.train.monitor.display import Display

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from moe_layer.nn.balance import router_states, routing_stats
 from moe_layer.nn.router_state import Totals
-from moe_layer.parallel.assignment import rank_imbalance
-from moe_layer.parallel.rebalancing import Move, split_layers
+from moe_layer.parallel.rebalancing.assignment import rank_imbalance
+from moe_layer.parallel.rebalancing.rebalance import Move, split_layers
 from moe_layer.train.monitor.panels import EXPERT_LOAD
 
 Metrics = dict[str, Any]

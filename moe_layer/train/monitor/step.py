@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_layer.parallel.traffic import DispatchStats
+from moe_layer.parallel.dispatch.traffic import DispatchStats
 from moe_layer.train.monitor.clock import PHASES, StepClock
 from moe_layer.train.monitor.metrics_file import Record
 from moe_layer.train.monitor.routing import RoutingReader

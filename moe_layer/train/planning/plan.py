@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from moe_layer.train.config import Config
-from moe_layer.train.model import Source
-from moe_layer.train.planning.choosing import choose, remedies
+from moe_layer.train.models.source import Source
 from moe_layer.train.planning.memory import GIB, memory_parts, usable_bytes
+from moe_layer.train.planning.search import choose, remedies
 from moe_layer.train.planning.setup import Setup, setup_of
+from moe_layer.train.settings.config import Config
 
 _MARGIN_OF_ERROR = 0.1
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_layer.lora.files import stored_settings
-from moe_layer.train.checkpoint_files import read_manifest
-from moe_layer.train.config import Config
-from moe_layer.train.lora import experts_format
-from moe_layer.train.model import Source
+from moe_layer.train.checkpoint.files import read_manifest
+from moe_layer.train.models.lora import experts_format
+from moe_layer.train.models.source import Source
 from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
+from moe_layer.train.settings.config import Config
 
 RECOMPUTE = ("none", "experts", "most", "all")
 

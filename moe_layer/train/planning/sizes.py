@@ -11,10 +11,10 @@ from moe_layer import hf
 from moe_layer.core.types import Activation
 from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.lora.targets import find_targets
+from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
-from moe_layer.parallel.blocks import find_blocks
-from moe_layer.train.model import Source, Upcycled
+from moe_layer.train.models.source import Source, Upcycled
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj")  # transformers' names for what follows attention, or a recurrence
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from moe_layer.train.config import Config
-from moe_layer.train.model import Pretrained, Source, Upcycled
+from moe_layer.train.models.source import Pretrained, Source, Upcycled
 from moe_layer.train.planning.memory import frozen_expert_bytes
 from moe_layer.train.planning.setup import Setup, setup_of
+from moe_layer.train.settings.config import Config
 
 
 class Storage(NamedTuple):

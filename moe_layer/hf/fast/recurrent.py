@@ -1,0 +1,64 @@
+"""What else carries information along a row, and must stop at the borders of documents."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layer.hf.internals import uses_attention_interface
+from moe_layer.nn.blocks import find_blocks
+from moe_layer.nn.experts import routed_experts
+
+_SOFTMAX_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
+_PER_TOKEN_LAYERS = {"moe", "mlp"}
+
+
+def obstacle_to_packing(model: Any) -> str | None:
+    """Why the documents of one row cannot be kept apart, if they cannot."""
+    name, kinds = type(model).__name__, set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if not uses_attention_interface(model):
+        return f"{name} does not use transformers' attention interface"
+    if unknown := kinds - _SOFTMAX_LAYERS - _RECURRENT_LAYERS - _PER_TOKEN_LAYERS:
+        return f"{name} has layers of the kind {min(unknown)}"
+    mixers = recurrent_mixers(model)
+    if kinds & _RECURRENT_LAYERS and not mixers:
+        return f"the linear attention of {name} is of a kind that we cannot restart"
+    restarted = {module for mixer in mixers for module in mixer.modules()}
+    for module in (module for block in find_blocks(model) for module in block.modules() if module not in restarted):
+        if isinstance(module, nn.Conv1d) or type(module).__name__.endswith(("Indexer", "Compressor")):
+            return f"the {type(module).__name__} of {name} looks across the borders of documents"
+    return None
+
+
+def recurrent_mixers(model: Any) -> list[nn.Module]:
+    """Mamba, gated delta nets and short convolutions: what a layer has in place of attention."""
+    blocks, kinds = find_blocks(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return [
+        child
+        for block, kind in zip(blocks, kinds, strict=False)
+        for child in block.children()
+        if kind in _RECURRENT_LAYERS and not any(routed_experts(child))
+        if any(isinstance(module, nn.Conv1d) for module in child.modules())
+    ]
+
+
+class Restarts:
+    """Runs each recurrent mixer on one document at a time. `lengths` must hold until the micro-batch's backward."""
+
+    def __init__(self, model: Any) -> None:
+        self.mixers = recurrent_mixers(model)
+        self.lengths: list[int] = []
+        for mixer in self.mixers:
+            mixer.forward = torch.compiler.disable(functools.partial(self._forward, mixer))
+
+    def _forward(self, mixer: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if "attention_mask" in kwargs:
+            kwargs["attention_mask"] = None  # padding is a document of its own
+        documents = hidden_states.flatten(0, 1)[None].split(self.lengths, 1)
+        results = [type(mixer).forward(mixer, document, *args, **kwargs) for document in documents]
+        returns_tuple = isinstance(results[0], tuple)
+        joined = torch.cat([result[0] if returns_tuple else result for result in results], 1)
+        joined = joined.view(*hidden_states.shape[:2], -1)
+        return (joined, *results[0][1:]) if returns_tuple else joined

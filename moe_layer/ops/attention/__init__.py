@@ -1,0 +1,1 @@
+"""Softmax attention within each document of a packed sequence."""

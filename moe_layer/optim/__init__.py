@@ -1,0 +1,1 @@
+"""Optimizers for sharded and unsharded models."""

@@ -1,0 +1,1 @@
+"""Sends tokens to the ranks that hold their experts, and brings the results back."""

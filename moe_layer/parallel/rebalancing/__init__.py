@@ -1,0 +1,1 @@
+"""Evens out the ranks' work by moving experts between them."""

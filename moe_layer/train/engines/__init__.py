@@ -1,0 +1,1 @@
+"""What shards a job's weights and reduces its gradients."""

@@ -1,0 +1,1 @@
+"""Starts the ranks of a job, joins them, and stops them together."""

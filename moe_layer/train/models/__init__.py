@@ -1,0 +1,1 @@
+"""Where a job's model comes from, and the adapters that it gets."""

@@ -1,0 +1,133 @@
+"""Outputs and gradients against float64 attention on each document alone."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from moe_layer.ops.attention import softmax
+from moe_layer.ops.attention.spans import spans_of
+from tests.ops.attention import oracle
+from tests.oracle import relative_error
+
+RAGGED, WHOLE_BLOCKS, OTHERS = [[290, 1, 9], [40, 260]], [[400, 1, 111], [128, 384]], [[512], [3, 300, 209]]
+
+
+@dataclass
+class Case:
+    heads: tuple = (4, 2)
+    widths: tuple = (64, 64)  # of keys and of values
+    sinks: bool = False
+    softcap: float | None = None
+    window: dict = field(default_factory=dict)
+
+    def inputs(self, rows, dtype, device="cpu"):
+        (heads, shared), (D, Dv) = self.heads, self.widths
+        shapes = [(len(rows), sum(rows[0]), *last) for last in ((heads, D), (shared, D), (shared, Dv))]
+        tensors = [torch.randn(shape, dtype=dtype, device=device).transpose(1, 2) for shape in shapes]
+        tensors += [torch.randn(heads, dtype=dtype, device=device) + 2] if self.sinks else []
+        return [tensor.requires_grad_() for tensor in tensors]
+
+    def ours(self, spans, query, key, value, sinks=None, dropout=0.0):
+        return softmax.attend(query, key, value, spans, scale=0.1, sinks=sinks, softcap=self.softcap, dropout=dropout)
+
+    def spans(self, rows, device="cpu"):
+        return spans_of(oracle.positions_of(rows, device), **self.window)
+
+    def exact(self, rows, query, key, value, sinks=None):
+        return oracle.attention(query, key, value, rows, scale=0.1, sinks=sinks, softcap=self.softcap, **self.window)
+
+    def error(self, rows, inputs, grad, got):
+        want = with_gradients(self.exact(rows, *inputs), inputs, grad)
+        return max(relative_error(*pair) for pair in zip(got, want, strict=True))
+
+    def check(self, rows, dtype, tolerance, device="cpu", wrap=lambda function: function):
+        inputs = self.inputs(rows, dtype, device)
+        out = wrap(self.ours)(self.spans(rows, device), *inputs)
+        grad = torch.randn_like(out)
+        assert out.dtype == dtype
+        assert self.error(rows, inputs, grad, with_gradients(out, inputs, grad)) < tolerance
+
+
+def with_gradients(out, inputs, grad):
+    return out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype))
+
+
+CASES = {
+    "grouped": Case(widths=(128, 128)),
+    "sinks in a window": Case(sinks=True, window={"window": 128}),
+    "capped chunks of narrow heads": Case(heads=(3, 1), widths=(8, 12), softcap=0.5, window={"chunk": 270}),
+    "latent": Case(heads=(2, 2), widths=(192, 128)),
+    "wide": Case(heads=(2, 1), widths=(256, 256)),
+}
+SINKS = CASES["sinks in a window"]
+
+
+def in_a_recomputed_layer(function, backend="inductor"):
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+    return lambda *inputs: checkpoint(compiled, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_with_a_mask(name):
+    CASES[name].check(RAGGED, torch.float64, 1e-12)
+
+
+@pytest.mark.parametrize("name", list(CASES)[1:4])
+def test_flex_attention_as_traced(name, monkeypatch):
+    """torch has no backward kernel for CPUs, but its definition of the operator runs on them."""
+    monkeypatch.setattr(softmax, "_has_flex_kernels", lambda _: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    CASES[name].check(RAGGED, torch.float32, 1e-5, wrap=lambda function: in_a_recomputed_layer(function, "aot_eager"))
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dropout_drops_or_scales_each_probability(sinks, device):
+    case, rows = Case(sinks=sinks), [[40, 24]]
+    query, key, _, *sink = case.inputs(rows, torch.float32, device)
+    one_hot = torch.eye(64, device=device).repeat(1, 2, 1, 1)
+    got = case.ours(case.spans(rows, device), query, key, one_hot, *sink, dropout=0.25)
+    want = case.exact(rows, query, key, one_hot, *sink)
+    assert relative_error(got, want * (got != 0) / 0.75) < 1e-5
+    assert float((got != 0).sum() / (want != 0).sum()) == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels(name):
+    CASES[name].check(RAGGED, torch.bfloat16, 0.02, "cuda")
+
+
+@pytest.mark.gpu
+def test_the_kernels_in_fp32_on_short_rows_and_without_gradients():
+    rows = [[50, 14]]
+    SINKS.check(rows, torch.float32, 1e-4, "cuda")
+    inputs = SINKS.inputs(rows, torch.float32, "cuda")
+    with torch.no_grad():
+        assert relative_error(SINKS.ours(SINKS.spans(rows, "cuda"), *inputs), SINKS.exact(rows, *inputs)) < 1e-4
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_of_a_compiled_layer_follows_new_documents():
+    case = Case(sinks=True)
+    layer, positions = in_a_recomputed_layer(case.ours), oracle.positions_of(WHOLE_BLOCKS, "cuda")
+    inputs = case.inputs(WHOLE_BLOCKS, torch.bfloat16, "cuda")
+    grad = torch.randn_like(inputs[0])
+
+    def step():
+        return with_gradients(layer(spans_of(positions), *inputs), inputs, grad)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    for rows in (OTHERS, WHOLE_BLOCKS):
+        positions.copy_(oracle.positions_of(rows))
+        graph.replay()
+        assert case.error(rows, inputs, grad, results) < 0.02
