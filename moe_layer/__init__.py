@@ -7,7 +7,6 @@ R rows in expert order (one per live token-expert pair), EP ranks that share one
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from moe_layer import moved
 from moe_layer.core.types import Adapter, Permutation, Routing
 from moe_layer.nn.balance import routing_stats, update_balance, with_aux_loss
 from moe_layer.nn.config import MoEConfig
@@ -51,7 +50,7 @@ _LAZY_NAMES = {
     "linear_cross_entropy": "ops.loss",
     "add_lora": "lora",
 }
-_LAZY_MODULES = ("deepspeed", "hf", "lora")
+_LAZY_MODULES = ("deepspeed", "hf", "lora", "parallel")
 
 
 def __getattr__(name: str) -> Any:
@@ -59,4 +58,4 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY_NAMES:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
-    return moved.attribute(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

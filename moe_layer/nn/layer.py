@@ -53,12 +53,6 @@ class MoELayer(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        dispatcher = state.pop("dispatcher", None)  # where the first release kept it
-        super().__setstate__(state)
-        if dispatcher is not None:
-            _unwrapped(self.experts, Experts).dispatcher = dispatcher
-
     def _masked(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Whatever padding holds must not reach a weight's gradient."""
         self._check(x, mask)

@@ -137,11 +137,6 @@ class Router(LoadCounter):
         super()._load_from_state_dict(*args, **kwargs)
         self._restore_fp32_bias(self.selection_bias)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "ledger" in state:  # its name in the first release
-            state["state"] = state.pop("ledger")
-        super().__setstate__(state)
-
     def _restore_fp32_bias(self, values: Tensor | None) -> None:
         if values is not None and self.selection_bias is not None and self.selection_bias.dtype != torch.float32:
             setattr(self, self.selection_bias_key, values.to(self.selection_bias.device, torch.float32))

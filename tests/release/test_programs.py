@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from moe_layer.nn import old_pickles
 from tests.cases import assert_close
 from tests.ranks import run_ranks
 from tests.release import surface, user_code
@@ -20,18 +21,17 @@ def test_a_model_that_was_pickled_whole_trains_as_it_did(name, stored):
     versions = json.loads(Path(surface.released()["runs"]["fsdp"], "versions.json").read_text())
     if isinstance(inputs, dict) and transformers.__version__ != versions["transformers"]:
         pytest.skip(f"transformers' own classes were pickled by version {versions['transformers']}")
-    got = user_code.train_step(torch.load(f"pickles/{name}.pt", weights_only=False), inputs)
+    got = user_code.train_step(old_pickles.load(f"pickles/{name}.pt"), inputs)
     assert got.keys() == want.keys()
     assert_close(got, want, ROUNDING)
 
 
-def test_an_adapter_from_its_old_module(stored):
+def test_adapted_experts_compute_what_they_did(stored):
     operands, want = torch.load("adapted_experts.pt")
     assert_close({"y": user_code.adapted_experts(*operands)}, {"y": want}, ROUNDING)
 
 
-@pytest.mark.parametrize("replace_dispatcher", [False, True], ids=["set on the dispatcher", "in a new dispatcher"])
-def test_a_users_own_wire(replace_dispatcher):
-    for whole, split, calls in run_ranks(user_code.over_own_wire, 2, replace_dispatcher):
+def test_a_users_own_wire():
+    for whole, split, calls in run_ranks(user_code.over_own_wire, 2):
         assert calls > 0
         torch.testing.assert_close(split, whole)

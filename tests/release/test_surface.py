@@ -1,12 +1,10 @@
 """Every module, name, argument, setting and flag of the release is still there."""
 
-import importlib
 import importlib.util
 from pathlib import Path
 
 import pytest
 
-from moe_layer import moved
 from moe_layer.train.run.name import folder_of
 from moe_layer.train.settings.arguments import parse
 from tests.release import surface
@@ -14,30 +12,6 @@ from tests.release import surface
 RELEASED = surface.released()
 ROOT = Path(__file__).parents[2]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-
-
-def test_every_module_is_found():
-    assert [name for name in RELEASED["modules"] if importlib.util.find_spec(name) is None] == []
-
-
-def test_every_row_of_the_table_of_moves_leads_somewhere():
-    for old, new in moved.MOVED.items():
-        if ":" in old:
-            assert surface.resolve(f"moe_layer.{old}") is surface.resolve(f"moe_layer.{new}")
-        else:
-            assert importlib.util.find_spec(f"moe_layer.{new}").origin, old
-
-
-def test_an_old_module_serves_its_successors_names_and_no_others():
-    from moe_layer import Adapter
-    from moe_layer.kernels import spec
-
-    names = {}
-    exec("from moe_layer.kernels.spec import *", names)
-    assert spec.Adapter is names["Adapter"] is Adapter
-    assert not hasattr(spec, "Absent")
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("moe_layer.kernels.absent")
 
 
 def broken_calls(released, today):

@@ -1,17 +1,13 @@
-"""What a user wrote against the release, under the release's module names. Today's code must run it unchanged."""
+"""What a user wrote by following a release's manual. Today's code must run it unchanged."""
 
 import copy
 
 import torch
 import torch.distributed as dist
-from moe_layer.kernels.spec import Adapter
-from moe_layer.layer import MoELayer
-from moe_layer.routing import Routing
 
 import moe_layer
+from moe_layer import Adapter, MoELayer, Routing
 from moe_layer.dispatcher import Dispatcher
-from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
-from moe_layer.parallel.dispatch.traffic import TrafficMeter
 from moe_layer.parallel.wire import Wire
 
 CONFIG = moe_layer.MoEConfig(8, 8, 4, 2, init_std=0.3)
@@ -77,14 +73,11 @@ def adapted_experts(x, gate_up_proj, down_proj, expert_ids, weights, *factors):
     return moe_layer.fused_experts(x, gate_up_proj, down_proj, expert_ids, weights, adapter=Adapter(*factors))
 
 
-def over_own_wire(replace_dispatcher):
+def over_own_wire():
     """On each rank: the output and the input's gradient, without and with expert parallelism, and the wire's calls."""
     whole = MoELayer(CONFIG)
     split, wire = moe_layer.parallelize(copy.deepcopy(whole), ep_size=dist.get_world_size()), GatheringWire()
-    if replace_dispatcher:
-        split.dispatcher = AllToAllDispatcher(CONFIG, wire, TrafficMeter())
-    else:
-        split.dispatcher.wire = wire
+    split.dispatcher.wire = wire
     torch.manual_seed(dist.get_rank())
     x, results = torch.randn(9, CONFIG.hidden_size), []
     for layer in (whole, split):

@@ -15,7 +15,6 @@ from moe_layer.core.checks import INDICES
 from moe_layer.core.types import Routing
 from moe_layer.hf.modeling.experts import take_over
 from moe_layer.hf.modeling.families import Family
-from moe_layer.hf.modeling.mixing import _blank_instance as _blank_instance  # pickles name it by this module
 from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.layer import MoELayer
