@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.hf.fast.head import attach_loss
+from moe_layer.metrics.clock import Mark
 from moe_layer.optim.adamw import ClippingAdamW
 from moe_layer.optim.groups import parameter_groups
 from moe_layer.parallel import clip_grad_norm_
@@ -15,7 +16,6 @@ from moe_layer.train.engines.deepspeed import DeepSpeedEngine
 from moe_layer.train.engines.optimizer_state import set_lr
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.source import Source
-from moe_layer.train.monitor.clock import Mark
 from moe_layer.train.settings.config import Config
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}

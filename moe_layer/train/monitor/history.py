@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from moe_layer.train.monitor.metrics_file import Record, read_metrics
-from moe_layer.train.monitor.panels import EXPERT_LOAD, INITIAL_EVAL_LOSS, SECTIONS
+from moe_layer.metrics.record import EXPERT_LOAD, Record
+from moe_layer.train.monitor.metrics_file import read_metrics
+from moe_layer.train.monitor.panels import INITIAL_EVAL_LOSS, SECTIONS
 
 _DRAWN = {key for panels in SECTIONS.values() for panel in panels for key in panel.metrics} - {EXPERT_LOAD}
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moe_layer.metrics.record import Record
+
 FILE_NAME = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 FORMAT_VERSION = 1
-Record = dict[str, Any]
 
 
 class MetricsFile:

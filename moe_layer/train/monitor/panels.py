@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-EXPERT_LOAD = "expert_load"
+from moe_layer.metrics.record import EXPERT_LOAD
+
 INITIAL_EVAL_LOSS = "initial_eval_loss"  # in step 1's record, and drawn as step 0's "eval_loss"
 
 

@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import wandb
 
+from moe_layer.metrics.record import EXPERT_LOAD, Record, scalars
 from moe_layer.train.console import note, one_line
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
-from moe_layer.train.monitor.metrics_file import FILE_NAME, Record
-from moe_layer.train.monitor.panels import EXPERT_LOAD, INITIAL_EVAL_LOSS
+from moe_layer.train.monitor.metrics_file import FILE_NAME
+from moe_layer.train.monitor.panels import INITIAL_EVAL_LOSS
 
 _ID_FILE = "wandb.json"
 _SECONDS_TO_CONNECT = 20.0
@@ -93,15 +94,11 @@ class WandbLog:
 
 
 def _row(record: Record) -> Record:
-    row = {}
-    for key, value in record.items():
-        if key == EXPERT_LOAD:
-            caption = "Layers down, experts across. Blue: a quarter of the mean load or less. Red: four times it."
-            row[key] = wandb.Image(heat_map.pixels(value), caption=caption)
-        elif isinstance(value, list):
-            row.update({f"{key}/{layer:02}": item for layer, item in enumerate(value)})
-        elif key != "step":
-            row[key] = value
+    row: Record = scalars(record)
+    del row["step"]
+    if EXPERT_LOAD in record:
+        caption = "Layers down, experts across. Blue: a quarter of the mean load or less. Red: four times it."
+        row[EXPERT_LOAD] = wandb.Image(heat_map.pixels(record[EXPERT_LOAD]), caption=caption)
     return row
 
 

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 import moe_layer
+from moe_layer.metrics import StepMeter, clock, scalars
+from moe_layer.metrics.flops import flops_per_token, peak_tflops
 from moe_layer.parallel import dispatch_stats
-from moe_layer.train.monitor import Monitor, clock
-from moe_layer.train.monitor.flops import flops_per_token, peak_tflops
+from moe_layer.train.monitor import Monitor
 from tests.ranks import run_ranks
 from tests.train.monitor.job import CPU, E, H, I, K, T, lines, one_step, tiny_model, train
 
@@ -172,6 +173,23 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, capsys, monkeypatch
     assert "━" in shown
     assert "[bold]data[/red]" in shown
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+def test_the_meter_alone_counts_tokens_and_the_keys_that_each_sees():
+    model, records = tiny_model(), []
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"], "sliding_window": 2}
+    config = SimpleNamespace(**layers, num_attention_heads=2, hidden_size=H)
+    model.config = SimpleNamespace(get_text_config=lambda: config)
+    meter = StepMeter(model, records.append, device=CPU)
+    meter.count_tokens(torch.tensor([[0, 1, 2, 0, 0]]), torch.tensor([[1, 1, 1, 1, 0]]))
+    meter.count_tokens(torch.tensor([[0, 1]]))
+    meter.end_step(1, with_loads=True)
+    meter.flush()
+    flat, attention = scalars(*records), 12 * H * ((1 + 2 + 3 + 1 + 1 + 2) + (1 + 2 + 2 + 1 + 1 + 2))
+    assert flat["tokens"] == 6
+    assert flat["attention_share"] == attention / (attention + 6 * flops_per_token(model))
+    assert "layer_imbalance/01" in flat
+    assert not any(isinstance(value, list) for value in flat.values())
 
 
 def test_flops_count_active_parameters_once_and_frozen_ones_less():

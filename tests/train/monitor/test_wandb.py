@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from moe_layer.cli import main
-from moe_layer.train.monitor import WandbConfig, monitor
+from moe_layer.metrics import meter
+from moe_layer.train.monitor import WandbConfig
 from moe_layer.train.monitor.panels import SECTIONS
 from tests.train.monitor.job import lines, train
 
@@ -100,8 +101,8 @@ def saved_workspace(server):
 
 def test_an_offline_run_holds_the_metric_of_every_panel_in_the_saved_workspace(tmp_path, server, monkeypatch, capsys):
     pytest.importorskip("wandb_workspaces")
-    job = monitor.Job
-    monkeypatch.setattr(monitor, "Job", lambda *fields: job(*fields[:-1], peak_tflops=0.001))
+    constants = meter.Constants
+    monkeypatch.setattr(meter, "Constants", lambda *fields: constants(*fields[:-1], peak_tflops=0.001))
     config = WandbConfig(mode="offline", project="tiny", tags=["a"])
     train(tmp_path / "first", 4, wandb=config, config={"train": {"steps": 4}})
     ((run, history),) = offline_runs(tmp_path / "first")

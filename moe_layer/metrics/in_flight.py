@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,52 +10,55 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_layer.metrics.clock import PHASES, StepClock
+from moe_layer.metrics.record import Record
+from moe_layer.metrics.routing import RoutingReader
 from moe_layer.parallel.dispatch.traffic import DispatchStats
-from moe_layer.train.monitor.clock import PHASES, StepClock
-from moe_layer.train.monitor.metrics_file import Record
-from moe_layer.train.monitor.routing import RoutingReader
 
-_PER_RANK = ("step", *PHASES, "dispatch", "exposed", "bytes", "memory", "attention")
+_PER_RANK = ("step", *PHASES, "dispatch", "exposed", "bytes", "memory", "tokens", "attention")
 
 
 @dataclass(frozen=True)
-class Job:
+class Constants:
+    """What is the same in every step."""
+
     device: torch.device
     rank: int
     world_size: int
-    group: Any  # gloo, and the monitor's alone, so that its gathers need no order with other collectives
+    group: Any  # gloo, and the meter's alone, so that its gathers need no order with other collectives
     routing: RoutingReader
     flops_per_token: float
     peak_tflops: float | None
 
 
-class StepInFlight:
-    """Waits first for the device and then for the ranks. Each stage can be polled."""
+@dataclass
+class Work:
+    """What this rank has done in one step."""
 
-    def __init__(
-        self,
-        job: Job,
-        clock: StepClock,
-        values: Record,
-        traffic: list[DispatchStats],
-        attention_flops: int,
-        with_loads: bool,
-    ) -> None:
+    counts: list[Tensor] = field(default_factory=list)  # for each micro-batch, its tokens and attention's FLOPs
+    traffic: list[DispatchStats] = field(default_factory=list)
+
+
+class StepInFlight:
+    """A step that has ended. Its figures come first from the device, then from the ranks; each stage can be polled."""
+
+    def __init__(self, job: Constants, clock: StepClock, values: Record, work: Work, with_loads: bool) -> None:
         self._job, self._with_loads = job, with_loads
         self.values = {name: v.item() if isinstance(v, Tensor) and v.is_cpu else v for name, v in values.items()}
         if job.rank == 0:
             routing, self._contents = job.routing.pack()
             self._on_device = [name for name, value in self.values.items() if isinstance(value, Tensor)]
             scalars = [values[name].detach().to(routing).reshape(1) for name in self._on_device]
-            # To pinned memory, which the end mark then vouches for.
+            # The copies go to pinned memory, and are complete once the device has reached the end mark.
             self._copied = torch.cat([*scalars, routing]).to("cpu", non_blocking=True)
+        counts = torch.stack(work.counts).sum(0) if work.counts else torch.zeros(2, device="cpu")
+        self._counts = counts.to("cpu", non_blocking=True)
         self._lap, self._end = clock.end_step()
         self._on_host = {
-            "dispatch": 1e3 * sum(stats.seconds for stats in traffic),
-            "exposed": 1e3 * sum(stats.exposed_seconds for stats in traffic),
-            "bytes": sum(stats.bytes_sent for stats in traffic),
+            "dispatch": 1e3 * sum(stats.seconds for stats in work.traffic),
+            "exposed": 1e3 * sum(stats.exposed_seconds for stats in work.traffic),
+            "bytes": sum(stats.bytes_sent for stats in work.traffic),
             "memory": _peak_memory(job.device),
-            "attention": attention_flops,
         }
         self._by_rank: list[Tensor] = []
         self._gather: Any = None
@@ -68,7 +71,8 @@ class StepInFlight:
             self._end.wait()
         elif not self._end.reached():
             return False
-        mine = self._lap.milliseconds(self._end) | self._on_host
+        tokens, attention = self._counts.tolist()
+        mine = self._lap.milliseconds(self._end) | self._on_host | {"tokens": tokens, "attention": attention}
         self._by_rank = [torch.tensor([mine[name] for name in _PER_RANK], dtype=torch.float64, device="cpu")]
         if self._job.world_size > 1:
             sent, is_first = self._by_rank[0], self._job.rank == 0
@@ -88,17 +92,17 @@ class StepInFlight:
         return False
 
     def record(self) -> Record:
-        """On rank 0, once it has arrived."""
+        """Only rank 0 has the record, and only once `arrived` is true."""
         copied = self._copied.numpy()
         record = self.values | dict(zip(self._on_device, copied[: len(self._on_device)].tolist(), strict=True))
-        record["skipped"] = int(record["skipped"])
         by_rank = dict(zip(_PER_RANK, torch.stack(self._by_rank).numpy().T, strict=True))
+        record.setdefault("tokens", int(by_rank["tokens"].sum()))
         record |= _speed(by_rank, record["tokens"], self._job) | _times(by_rank) | _communication(by_rank)
         routing = copied[len(self._on_device) :]
         return record | self._job.routing.metrics(routing, self._contents, with_loads=self._with_loads)
 
 
-def _speed(by_rank: dict[str, np.ndarray], tokens: float, job: Job) -> Record:
+def _speed(by_rank: dict[str, np.ndarray], tokens: float, job: Constants) -> Record:
     seconds, attention = max(by_rank["step"].mean().item() / 1e3, 1e-9), by_rank["attention"].sum().item()
     flops = tokens * job.flops_per_token + attention
     tflops = flops / seconds / job.world_size / 1e12

@@ -2,18 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moe_layer.core.types import PLAIN, Activation
 from moe_layer.nn.experts import routed_experts
-
-if TYPE_CHECKING:  # the package would import transformers
-    from moe_layer.train.data import MicroBatch
 
 _SOFTMAX_ATTENTION = ("attention", "full_attention", "sliding_attention", "chunked_attention")  # of `layer_types`
 
@@ -77,23 +72,20 @@ class AttentionFlops:
         for kind, layer in zip(getattr(config, "layer_types", None) or every_layer, by_layer, strict=False):
             self._per_key[kind] += _flops_per_key(layer)
 
-    def of(self, micro_batches: Iterable["MicroBatch"]) -> int:
-        """Forward and backward, for batches that are still on the host."""
-        total = 0
-        for micro in micro_batches if self._per_key else ():
-            earlier = micro.position_ids.numpy()
-            earlier = earlier if micro.mask is None else earlier[micro.mask.numpy()]
-            total += sum(flops * self._keys(kind, earlier) for kind, flops in self._per_key.items())
+    def of(self, position_ids: Tensor, real: Tensor) -> Tensor:
+        """Returns the FLOPs of both passes for the tokens that `real` marks, without waiting for their device."""
+        total = position_ids.new_zeros((), dtype=torch.int64)
+        for kind, flops in self._per_key.items():
+            if kind in _SOFTMAX_ATTENTION:
+                total += flops * (self._keys_seen(kind, position_ids) * real).sum()
         return total
 
-    def _keys(self, kind: str, earlier: np.ndarray) -> int:
+    def _keys_seen(self, kind: str, position_ids: Tensor) -> Tensor:
         if kind == "sliding_attention" and self._window:
-            earlier = earlier.clip(max=self._window - 1)
-        elif kind == "chunked_attention" and self._chunk:
-            earlier = earlier % self._chunk
-        elif kind not in _SOFTMAX_ATTENTION:
-            return 0
-        return int(earlier.sum()) + earlier.size
+            return (position_ids + 1).clamp(max=self._window)
+        if kind == "chunked_attention" and self._chunk:
+            return position_ids % self._chunk + 1
+        return position_ids + 1
 
 
 def _flops_per_key(layer: Any) -> int:

@@ -1,18 +1,15 @@
 """Brings the layers' routing statistics to the host in one copy, and turns them into metrics."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moe_layer.metrics.record import EXPERT_LOAD, Record
 from moe_layer.nn.balance import router_states, routing_stats
 from moe_layer.nn.router_state import Totals
 from moe_layer.parallel.rebalancing.assignment import rank_imbalance
 from moe_layer.parallel.rebalancing.rebalance import Move, split_layers
-from moe_layer.train.monitor.panels import EXPERT_LOAD
 
-Metrics = dict[str, Any]
 Contents = tuple[list[int], list[str]]  # the sizes of the integer parts, and the layers that have a table
 
 
@@ -35,7 +32,7 @@ class RoutingReader:
         packed = torch.cat([torch.cat([*counts, *tables.values()]).double(), torch.cat(sums).double()])
         return packed, ([part.shape[0] for part in (*counts, *tables.values())], [*tables])
 
-    def metrics(self, packed: np.ndarray, contents: Contents, *, with_loads: bool) -> Metrics:
+    def metrics(self, packed: np.ndarray, contents: Contents, *, with_loads: bool) -> Record:
         sizes, with_tables = contents
         *parts, sums = np.split(packed, np.cumsum(sizes))
         parts = [part.astype(np.int64) for part in parts]
@@ -57,8 +54,8 @@ class RoutingReader:
             record[EXPERT_LOAD] = [load.tolist() for load in loads.values()]
         return record
 
-    def move_metrics(self, moves: dict[str, Move]) -> Metrics:
-        record: Metrics = {
+    def move_metrics(self, moves: dict[str, Move]) -> Record:
+        record: Record = {
             "rebalance/experts_moved": sum(move.experts for move in moves.values()),
             "layer_experts_moved": [moves[name].experts if name in moves else 0 for name in self._split],
         }
@@ -68,7 +65,7 @@ class RoutingReader:
         return record
 
 
-def _routing(loads: list[np.ndarray], dropped: np.ndarray) -> Metrics:
+def _routing(loads: list[np.ndarray], dropped: np.ndarray) -> Record:
     pairs = np.array([max(load.sum(), 1) for load in loads])
     imbalance = np.array([load.max() * len(load) for load in loads]) / pairs
     dead = np.array([len(load) - np.count_nonzero(load) for load in loads])
@@ -83,7 +80,7 @@ def _routing(loads: list[np.ndarray], dropped: np.ndarray) -> Metrics:
     }
 
 
-def _scores(load_loss: np.ndarray, z_loss: np.ndarray, entropy: np.ndarray) -> Metrics:
+def _scores(load_loss: np.ndarray, z_loss: np.ndarray, entropy: np.ndarray) -> Record:
     return {
         "routing/entropy": entropy.mean(),
         "routing/load_loss": load_loss.mean(),
