@@ -13,3 +13,4 @@ RATIO_UNIT = 8 / LARGEST_CODE**2  # with betas of 0.9 and 0.999 the ratio can re
 DROPPED_BITS = 21  # of an fp32's mantissa
 SMALLEST_SQUARE = (127 - 104) << 23  # the bits of 2⁻¹⁰⁴, for which the code is 0. The largest is 1.75 · 2²³
 LARGEST_BETAS = (0.95, 0.999)  # slower averages would hold more rounding noise than signal
+HASH_FACTORS = (0x21F0AAAD, 0x735A2D97)  # of the multiply-xorshift hash that decides how an element is rounded

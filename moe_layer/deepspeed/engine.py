@@ -29,10 +29,11 @@ from moe_layer.nn.blocks import checkpoint_blocks
 from moe_layer.nn.experts import Experts
 from moe_layer.parallel.clip import clip_shards_
 from moe_layer.parallel.dispatch.connect import check_dispatch, connect
-from moe_layer.parallel.groups import expert_mesh, join_ranks, share_default_timeout, world_size
+from moe_layer.parallel.groups import expert_mesh, join_ranks, world_size
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import checked_experts, own_experts
 from moe_layer.parallel.rebalancing.migration import restore_order
+from moe_layer.parallel.timeouts import default_timeout
 
 _LAYOUT_KEY, _LAYOUT_VERSION = "moe_layer", 1
 
@@ -117,7 +118,7 @@ def _expert_groups(device: torch.device, ep_size: int) -> tuple[DeviceMesh, str]
     name = f"ep_size_{ep_size}"
     mesh_groups = [groups._get_expert_data_parallel_group(name), groups._get_expert_parallel_group(name)]
     for group in (*mesh_groups, groups._clone_world_group()):
-        share_default_timeout(group, device)
+        group.set_timeout(default_timeout())
     return expert_mesh(device, ep_size, mesh_groups), name
 
 

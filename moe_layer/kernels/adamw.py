@@ -14,35 +14,41 @@ _LARGEST_CODE = tl.constexpr(float(layout.LARGEST_CODE))
 _RATIO_UNIT = tl.constexpr(layout.RATIO_UNIT)
 _DROPPED_BITS = tl.constexpr(layout.DROPPED_BITS)
 _SMALLEST_SQUARE = tl.constexpr(layout.SMALLEST_SQUARE)
+_FIRST_FACTOR, _SECOND_FACTOR = map(tl.constexpr, layout.HASH_FACTORS)
 
 
 def update_(
     weight: Tensor,
     grad: Tensor,
     moments: tuple[Tensor, ...],
-    factors: Tensor,
+    remainder: Tensor | None,
     step: Tensor,
-    seed: int,
+    run_starts: Tensor | None,
+    factors: Tensor,
     betas: tuple[float, float],
     eps: float,
 ) -> None:
     """`factors` are those of the gradient, the weight, the first moment, and the root of the second."""
+    if weight.numel() == 0:
+        return
     first, second = (*moments, None)[:2]
-    size = len(weight.view(-1))  # raises unless it is contiguous
-    arguments = (weight, grad, first, second, factors, step, seed, size, *betas, eps, _BLOCK)
-    launch(moe_adamw, (cdiv(size, _BLOCK),), weight.device, *arguments, num_warps=8)
+    runs = 1 if run_starts is None else len(run_starts)
+    run_length = len(weight.view(-1)) // runs  # `view` raises unless the weight is contiguous
+    arguments = (weight, grad, first, second, remainder, factors, step, run_starts, run_length, *betas, eps, _BLOCK)
+    launch(moe_adamw, (runs * cdiv(run_length, _BLOCK),), weight.device, *arguments, num_warps=8)
 
 
-@triton.jit(do_not_specialize=["seed"], do_not_specialize_on_alignment=["factors", "step"])
+@triton.jit(do_not_specialize_on_alignment=["factors", "step", "run_starts"])
 def moe_adamw(
     weights,
     grads,
     first,
     second,
+    remainders,
     factors,
     step,
-    seed,
-    size,
+    run_starts,
+    run_length,
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
     EPS: tl.constexpr,
@@ -50,10 +56,14 @@ def moe_adamw(
 ):
     grad_scale = tl.load(factors)
     if grad_scale == grad_scale:  # NaN skips the step
-        index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        inside = index < size
+        program, blocks = tl.program_id(0).to(tl.int64), (run_length - 1) // BLOCK + 1
+        run = program // blocks
+        within = program % blocks * BLOCK + tl.arange(0, BLOCK)
+        index, inside = run * run_length + within, within < run_length
         weight = tl.load(weights + index, mask=inside)
-        grad = tl.load(grads + index, mask=inside) * grad_scale
+        if remainders is not None:
+            weight = _join(weight, tl.load(remainders + index, mask=inside))
+        grad = tl.load(grads + index, mask=inside).to(tl.float32) * grad_scale
         if second is None:
             mean, square = _unpack(tl.load(first + index, mask=inside).to(tl.int32))
         else:
@@ -62,11 +72,15 @@ def moe_adamw(
         mean = BETA1 * mean + (1 - BETA1) * grad
         square = BETA2 * square + (1 - BETA2) * grad * grad
         update = tl.load(factors + 2) * mean / (tl.sqrt(square) * tl.load(factors + 3) + EPS)
-        tl.store(weights + index, weight * tl.load(factors + 1) - update, mask=inside)
+        updated = weight * tl.load(factors + 1) - update
+        if remainders is None:
+            tl.store(weights + index, updated, mask=inside)
+        else:
+            _store_split(updated, weights + index, remainders + index, inside)
 
         if second is None:
-            stream = _scramble(_scramble(tl.load(step).to(tl.uint32)) + seed.to(tl.uint32))
-            noise = _scramble(index.to(tl.uint32) + stream)
+            stream = tl.load(run_starts + run).to(tl.uint32) + _scramble(tl.load(step).to(tl.uint32))
+            noise = _scramble(within.to(tl.uint32) + stream)
             tl.store(first + index, _pack(mean, square, noise).to(tl.int16), mask=inside)
         else:
             tl.store(first + index, mean, mask=inside)
@@ -74,10 +88,34 @@ def moe_adamw(
 
 
 @triton.jit
+def _join(weight, remainder):
+    """The twin of `join_remainder` in core/remainders.py."""
+    if remainder.dtype == tl.int16:
+        bits, low = weight.to(tl.int16, bitcast=True).to(tl.int32) << 16, remainder.to(tl.int32)
+        value = (bits + tl.where(bits << 1 == 0, tl.maximum(low, 0), low)).to(tl.float32, bitcast=True)
+    else:
+        value = weight.to(tl.float32) + remainder
+    return value
+
+
+@triton.jit
+def _store_split(value, weights, remainders, inside):
+    if remainders.dtype.element_ty == tl.int16:
+        bits = value.to(tl.int32, bitcast=True)
+        high = (bits + 0x8000) >> 16
+        tl.store(weights, high.to(tl.int16).to(tl.bfloat16, bitcast=True), mask=inside)
+        tl.store(remainders, (bits - (high << 16)).to(tl.int16), mask=inside)
+    else:
+        rounded = value.to(tl.float16)
+        tl.store(weights, rounded, mask=inside)
+        tl.store(remainders, value - rounded.to(tl.float32), mask=inside)
+
+
+@triton.jit
 def _scramble(bits):
     """A multiply-xorshift hash. Philox would take about as long as the memory traffic does."""
-    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
-    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    bits = (bits ^ (bits >> 16)) * _FIRST_FACTOR
+    bits = (bits ^ (bits >> 15)) * _SECOND_FACTOR
     return bits ^ (bits >> 15)
 
 

@@ -1,1 +1,5 @@
-"""Optimizers for sharded and unsharded models."""
+"""Optimizers for any module, sharded or not. They clip as they update, and never wait for the GPU."""
+
+from moe_layer.optim.adamw import AdamW
+
+__all__ = ["AdamW"]

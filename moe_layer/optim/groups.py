@@ -6,18 +6,15 @@ from moe_layer.nn.layer import moe_layers
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict]:
-    """Matrices decay. Norms, biases (the experts' are 2-D), embeddings and routers do not.
-
-    A fused kernel takes tensors of one mesh, so experts that are sharded apart from the rest get groups of their own.
-    """
+    """Matrices decay. Norms, biases (the experts' are 2-D), embeddings and routers do not."""
     exempt = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     exempt |= {layer.router.weight for _, layer in moe_layers(model)}
-    groups: dict[tuple, list[Tensor]] = {}
+    groups: dict[bool, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decays = parameter.ndim > 1 and parameter not in exempt and not name.endswith("bias")
-            groups.setdefault((decays, getattr(parameter, "device_mesh", None)), []).append(parameter)
+            groups.setdefault(decays, []).append(parameter)
     return [
         {"name": f"group_{number}", "params": parameters, "weight_decay": weight_decay if decays else 0.0}
-        for number, ((decays, _), parameters) in enumerate(groups.items())
+        for number, (decays, parameters) in enumerate(groups.items())
     ]

@@ -55,14 +55,14 @@ def clip_shards_(
 
     The squares are summed over each of `groups` in turn.
     """
-    grads: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+    grads: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
     for local, parts in shards:
         if local.numel() > 0:
-            grads[parts, local.dtype].append(local)
+            grads[parts, local.dtype, local.device].append(local)
 
     square = torch.zeros((), dtype=torch.float64, device=device)
-    for (parts, dtype), group in grads.items():
-        norms = torch.stack(torch._foreach_norm(group, 2, accumulation_dtype(dtype)))
+    for (parts, dtype, _), group in grads.items():
+        norms = torch.stack(torch._foreach_norm(group, 2, accumulation_dtype(dtype))).to(device)
         square += norms.double().square().sum() * (parts / ranks)  # ranks / parts hold the same numbers
     for peers in groups:
         if dist.get_world_size(peers) > 1:
@@ -71,8 +71,8 @@ def clip_shards_(
 
     if max_norm < math.inf:
         factor = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1), 1)
-        for (_, dtype), group in grads.items():
-            torch._foreach_mul_(group, factor.to(accumulation_dtype(dtype)))
+        for (_, dtype, their_device), group in grads.items():
+            torch._foreach_mul_(group, factor.to(their_device, accumulation_dtype(dtype)))
     return norm
 
 

@@ -1,7 +1,6 @@
-"""Process groups and device meshes. The only file that reads torch.distributed's private API."""
+"""Process groups and device meshes, and the little that is needed of FSDP2's private API."""
 
 import os
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
-from moe_layer.parallel.ranks import from_every_rank, host_group
+from moe_layer.parallel.ranks import from_every_rank
+from moe_layer.parallel.timeouts import default_timeout
 
 
 def world_size() -> int:
@@ -40,7 +40,7 @@ def _own_gpu() -> int:
     if not dist.is_initialized():
         return local_rank
     current = torch.cuda.current_device()
-    chosen = any(from_every_rank(current, host_group()))
+    chosen = any(from_every_rank(current))
     return current if chosen or local_rank >= torch.cuda.device_count() else local_rank
 
 
@@ -76,7 +76,7 @@ def new_group_beside_others(rows: list[list[int]], device: torch.device, **optio
     """The group of the row that holds this rank. Every rank takes part in making each, those of other meshes too."""
     if sum(map(len, rows)) < dist.get_world_size():
         rows = [list(row) for row in sorted({tuple(row) for theirs in from_every_rank(rows) for row in theirs})]
-    return dist.new_subgroups_by_enumeration(rows, timeout_of(_world(), device), **options)[0]
+    return dist.new_subgroups_by_enumeration(rows, default_timeout(), **options)[0]
 
 
 def uses_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
@@ -88,16 +88,6 @@ def nccl_options(sms: int) -> Any:
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options.config.max_ctas = sms
     return options
-
-
-def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    options = group._get_backend(device).options  # type: ignore[attr-defined]
-    return dist.default_pg_timeout if options is None else options._timeout  # the fake backend has none
-
-
-def share_default_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
-    """A new group gets torch's default timeout, however short the default group's is."""
-    group.set_timeout(timeout_of(_world(), device))
 
 
 def fsdp_has_run(model: nn.Module) -> bool:

@@ -68,7 +68,9 @@ def other_launches(gpu):
         ids, chosen, _, sums = router.route(logits, logits[0], x[:, 0].bool(), 1, rule)
         router.route_backward(logits, None, ids, chosen, chosen, sums, False, True, 1.0)
         for moments in ((weights, weights), (weights.short(),)):
-            adamw.update_(weights, weights, moments, weights, weights, 0, (0.9, 0.95), 1e-8)
+            starts = weights.long()[:2] if len(moments) == 1 else None
+            for held, remainder in ((weights, None), (weights.bfloat16(), weights.short()), (weights.half(), weights)):
+                adamw.update_(held, held, moments, remainder, weights, starts, weights, (0.9, 0.95), 1e-8)
     return launches
 
 

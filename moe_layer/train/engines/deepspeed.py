@@ -4,13 +4,13 @@ import importlib.util
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.optim.groups import parameter_groups
 from moe_layer.parallel import global_state_dict
 from moe_layer.train.data.batch import MicroBatch
-from moe_layer.train.engines.optimizer_state import adam_state, set_lr
+from moe_layer.train.engines.optimizers import set_lr
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.source import Source
 from moe_layer.train.settings.config import Config, OptimizerConfig, flatten
@@ -57,7 +57,7 @@ class DeepSpeedEngine:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         weights = global_state_dict(self.model)
         tensors: dict[str, Tensor] = {}
-        for number, (parameter, state) in enumerate(adam_state(self._optimizer).items()):
+        for number, (parameter, state) in enumerate(_adam_state(self._optimizer).items()):
             if parameter in names:
                 name = names[parameter]
                 tensors |= {f"{name}.{key}": _placed_like(weights[name], tensor) for key, tensor in state.items()}
@@ -100,3 +100,13 @@ def _placed_like(weight: Tensor, local: Tensor) -> Tensor:
 
 def _adamw(groups: list[dict], config: OptimizerConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, lr=config.lr, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+
+
+def _adam_state(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, dict[str, Tensor]]:
+    """Makes what torch's AdamW would make at its first step, so that there is something to load into."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters:
+        if not optimizer.state[parameter]:
+            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter].update(moments, step=torch.zeros((), device=parameter.device))
+    return {parameter: optimizer.state[parameter] for parameter in parameters}

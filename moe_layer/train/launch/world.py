@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world  # torch has no public list of the groups
 
+from moe_layer.parallel.ranks import from_every_rank, host_group, new_host_group
+from moe_layer.parallel.timeouts import all_groups
 from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.launch.rendezvous import fresh_store
 
@@ -31,15 +32,10 @@ class World:
     callers_groups: tuple[dist.ProcessGroup, ...] = ()  # which were there before the job
 
     def any(self, flag: bool) -> bool:
-        votes = torch.tensor(int(flag))
-        if self.size > 1:
-            dist.all_reduce(votes, group=self.control)
-        return bool(votes)
+        return any(self.gather(flag))
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
-        return values
+        return from_every_rank(value, self.control)
 
     def ask_first_rank(self, question: Callable[[], Result]) -> Result:
         """Runs `question` on rank 0. Every rank gets its answer, or its JobError."""
@@ -56,12 +52,12 @@ class World:
         return reply[0]
 
     def new_cpu_group(self) -> dist.ProcessGroup:
-        return dist.new_group(backend="gloo", timeout=self.timeout)
+        return new_host_group(self.timeout)
 
     def finish_starting(self) -> None:
         """Waits for the slowest rank. From then on, no collective of the job may take longer than `timeout`."""
         dist.barrier(self.control)
-        for group in _world.pg_map:
+        for group in all_groups():
             if group not in self.callers_groups:
                 group.set_timeout(self.timeout)
 
@@ -83,7 +79,7 @@ class Launch:
         self, device_type: str | None, timeout: timedelta, start_timeout: timedelta = timedelta()
     ) -> Iterator[World]:
         """Starts the process group, unless the caller has one. `start_timeout` holds until `finish_starting`."""
-        patience, callers_groups = max(timeout, start_timeout), tuple(_world.pg_map)
+        patience, callers_groups = max(timeout, start_timeout), tuple(all_groups())
         device = self._device(device_type)
         ours = not dist.is_initialized()
         if ours:
@@ -95,7 +91,8 @@ class Launch:
             dist.init_process_group(
                 "nccl" if nccl else "gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience
             )
-        control = dist.new_group(backend="gloo", timeout=patience)
+        control = host_group() if ours else new_host_group()  # the job sets no timeout on a group that outlives it
+        control.set_timeout(patience)
         yield World(dist.get_rank(), dist.get_world_size(), device, timeout, control, callers_groups)
         if ours:  # not after a failure: destroying a group waits for its collectives
             dist.barrier(control)

@@ -1,0 +1,46 @@
+"""FSDP2 with this package's optimizers, as an `Engine`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layer.train.data.batch import MicroBatch
+from moe_layer.train.engines.optimizers import build_optimizer, set_lr
+from moe_layer.train.launch.world import World
+from moe_layer.train.models.source import Source
+from moe_layer.train.settings.config import Config
+
+
+class FSDPEngine:
+    def __init__(self, source: Source, config: Config, world: World, layout: dict[str, Any]) -> None:
+        compute_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
+        self.model = source.build(compute_dtype=compute_dtype, device=world.device, **layout)
+        self._optimizer = build_optimizer(self.model, config)
+        self._reduces_once = bool(config.train.reduce_once)
+        if self._reduces_once:
+            self.model.set_reshard_after_forward(False)
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        return self.model(batch)
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        if self._reduces_once:
+            self.model.set_requires_gradient_sync(last)
+            self.model.set_reshard_after_backward(last)
+        loss.backward()
+
+    def step(self, lr: float) -> float:
+        set_lr(self._optimizer, lr)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return self._optimizer.read_grad_norm()  # the step's one wait for the device
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self._optimizer]
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return self._optimizer.named_state()
+
+    def adopt_weights(self) -> None:
+        pass  # they are the master weights
