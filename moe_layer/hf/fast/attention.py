@@ -1,7 +1,7 @@
 """Attention that stays inside each document of a packed row, as an attention backend of transformers.
 
 transformers can infer the borders from `position_ids`, but not in every family, and only by waiting for the device.
-Here a model gets `Spans` where it asks for a mask, once for each kind of layer, and hands them on to its layers.
+Here a model gets span starts where it asks for a mask, once for each kind of layer, and hands them on to its layers.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_layer.hf.internals import attention_implementation
 from moe_layer.ops.attention.softmax import attend
-from moe_layer.ops.attention.spans import Spans, spans_of
+from moe_layer.ops.attention.spans import span_starts
 
 PACKED = "moe_layer_packed"
 
@@ -44,11 +44,11 @@ def packed_rows(position_ids: Tensor) -> Iterator[None]:
         _position_ids.reset(token)
 
 
-def _spans(*, config: Any, local_size: int | None = None, **_: Any) -> Spans:
+def _spans(*, config: Any, local_size: int | None = None, **_: Any) -> Tensor:
     """Padding needs no mask, as it is a document of its own."""
     if local_size == getattr(config, "attention_chunk_size", None):
-        return spans_of(_position_ids.get(), chunk=local_size)
-    return spans_of(_position_ids.get(), window=local_size)
+        return span_starts(_position_ids.get(), chunk=local_size)
+    return span_starts(_position_ids.get(), window=local_size)
 
 
 def _attention(
@@ -56,7 +56,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Spans,
+    attention_mask: Tensor,
     *,
     scaling: float | None = None,
     dropout: float = 0.0,
@@ -70,9 +70,9 @@ def _attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _with_llama4_temperature(module: Any, query: Tensor, spans: Spans) -> Tensor:
+def _with_llama4_temperature(module: Any, query: Tensor, starts: Tensor) -> Tensor:
     """transformers counts its positions from the start of the row. These layers see the whole of each document."""
-    positions = torch.arange(query.shape[2], device=query.device) - spans.starts
+    positions = torch.arange(query.shape[2], device=query.device) - starts
     temperature = ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
     return (query * temperature[:, None, :, None]).to(query.dtype)
 

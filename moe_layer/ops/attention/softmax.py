@@ -4,115 +4,80 @@ Keys and values may have fewer heads than queries, and values another width. A s
 whose value is zero.
 """
 
-from functools import cache
-from typing import Any
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-from moe_layer.core.backends import is_hopper
-from moe_layer.ops.attention.spans import Spans
+from moe_layer.ops.attention import dense, flex
+from moe_layer.ops.attention.spans import span_starts
 
-_NARROWEST_HEAD = 16  # that Triton can multiply
-# By the width of a head. Smaller tiles than torch's waste less at the documents' borders.
-_HOPPER_TILES = {
-    64: {"fwd_BLOCK_N": 64, "bwd_BLOCK_M1": 32, "bwd_BLOCK_N2": 32, "bwd_num_warps": 4},
-    128: {"fwd_BLOCK_M": 64, "fwd_num_warps": 4},
-}
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    position_ids: Tensor,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Causal attention that stays inside each document of a packed row.
+
+    Args:
+        q: queries, [B, heads, S, D].
+        k: keys, [B, kv_heads, S, D]. `kv_heads` divides `heads`.
+        v: values, [B, kv_heads, S, Dv].
+        position_ids: integers, [B, S], or [1, S] or [S] for all rows. A document goes on while they rise by one.
+        window: how many keys a query sees at most, its own included.
+        sinks: [heads], one more logit in each softmax, whose value is zero.
+        scale: multiplies the scores. By default it is 1 / sqrt(D).
+        softcap: the scaled scores become `softcap * tanh(scores / softcap)`.
+
+    Returns:
+        [B, heads, S, Dv], in the dtype of `v`.
+    """
+    _check_shapes(q, k, v, sinks)
+    B, _, S, _ = q.shape
+    if position_ids.is_floating_point() or position_ids.shape not in ((B, S), (1, S), (S,)):
+        got = f"{position_ids.dtype} of shape {tuple(position_ids.shape)}"
+        raise ValueError(f"position_ids must be integers of shape [B, S] = {(B, S)}, got {got}")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, or None, got {window}")
+    if softcap is not None and softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None, got {softcap}")
+    starts = span_starts(position_ids.to(q.device).expand(B, S), window=window)
+    return attend(q, k, v, starts, scale=scale, sinks=sinks, softcap=softcap)
 
 
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: Spans,
+    starts: Tensor,
     *,
     scale: float | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
+    """Query q sees the keys from `starts[q]` to q. If there are none, its result and its gradients are zero."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave them in fp32
     if dropout or not _has_flex_kernels(query):
-        return _masked(query, key, value, spans, scale, sinks, softcap, dropout)
-    if torch.compiler.is_compiling():
-        return _flex(query, key, value, spans, scale, sinks, softcap)
-    # Each shape, and evaluation, is a graph of its own, and uncompiled flex attention would build all scores.
-    with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
-        return _compiled_flex()(query, key, value, spans, scale, sinks, softcap)
+        return dense.attend(query, key, value, starts, scale, sinks, softcap, dropout)
+    return flex.attend(query, key, value, starts, scale, sinks, softcap)
 
 
 def _has_flex_kernels(query: Tensor) -> bool:
-    return query.is_cuda and query.dtype != torch.float64
+    return query.is_cuda and query.itemsize <= 4
 
 
-def _flex(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, sinks: Tensor | None, softcap: float | None
-) -> Tensor:
-    def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        assert softcap is not None
-        return softcap * torch.tanh(score / softcap)
-
-    out, aux = flex_attention(
-        _widened(query),
-        _widened(key),
-        _widened(value),
-        score_mod=None if softcap is None else capped,
-        block_mask=spans.block_mask(),
-        scale=scale,
-        enable_gqa=True,
-        kernel_options=_kernel_options(query, value),
-        return_aux=AuxRequest(lse=sinks is not None),
-    )
-    out = out[..., : value.shape[-1]]
-    if sinks is None:
-        return out
-    share_of_keys = torch.sigmoid(aux.lse - sinks[:, None])  # type: ignore[union-attr, operator]
-    return (out * share_of_keys[..., None]).to(out.dtype)
-
-
-@cache
-def _compiled_flex() -> Any:
-    return torch.compile(_flex, fullgraph=True, dynamic=False)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x if x.shape[-1] >= _NARROWEST_HEAD else F.pad(x, (0, _NARROWEST_HEAD - x.shape[-1]))
-
-
-def _kernel_options(query: Tensor, value: Tensor) -> Any:
-    options: dict[str, Any] = {"BACKEND": "TRITON"}  # short rows would get the kernel for decoding
-    # torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory.
-    if query.dtype == torch.float32:
-        options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
-    elif query.shape[-1] > 128 and query.shape[-1] != 256:
-        options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2)
-    elif query.shape[-1] == value.shape[-1] and is_hopper(query.device):
-        options.update(_HOPPER_TILES.get(query.shape[-1], {}))
-    return options
-
-
-def _masked(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    scale: float,
-    sinks: Tensor | None,
-    softcap: float | None,
-    dropout: float,
-) -> Tensor:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    if sinks is None and softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, spans.dense_mask(), dropout, scale=scale)
-    scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * scale
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~spans.dense_mask(), -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = torch.logaddexp(total, sinks[:, None, None].to(total.dtype))
-    return F.dropout((scores - total).exp(), dropout).to(value.dtype) @ value
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
+    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
+    if not fits or (q.shape[0], *q.shape[2:]) != (k.shape[0], *k.shape[2:]) or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            "q, k and v must be [B, heads, S, D], [B, kv_heads, S, D] and [B, kv_heads, S, Dv], where kv_heads divides "
+            f"heads, got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+    if sinks is not None and sinks.shape != (q.shape[1],):
+        raise ValueError(f"sinks must have one logit for each of the {q.shape[1]} heads, got {tuple(sinks.shape)}")

@@ -4,13 +4,19 @@ import torch
 
 
 def positions_of(rows, device="cpu"):
-    """`rows` lists the lengths of each row's documents."""
-    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(device)
+    """`rows` lists the lengths of each row's documents. A negative length stands for so many tokens of padding."""
+    return torch.stack([torch.cat([torch.arange(abs(length)) for length in row]) for row in rows]).to(device)
+
+
+def padding_of(rows, device="cpu"):
+    return torch.stack([torch.cat([torch.full([abs(length)], length < 0) for length in row]) for row in rows]).to(
+        device
+    )
 
 
 def visible(length, window=None, chunk=None):
-    query, key = torch.arange(length)[:, None], torch.arange(length)
-    mask = key <= query
+    query, key = torch.arange(abs(length))[:, None], torch.arange(abs(length))
+    mask = (key <= query) & (length > 0)
     if window:
         mask &= query - key < window
     if chunk:
@@ -30,6 +36,17 @@ def attention(query, key, value, rows, *, scale, sinks=None, softcap=None, windo
         return scores.softmax(-1)[..., : q.shape[1]] @ v[shared]
 
     def documents(number, lengths):
-        return zip(*(x[number].double().split(lengths, 1) for x in (query, key, value)), strict=True)
+        return zip(*(x[number].double().split([*map(abs, lengths)], 1) for x in (query, key, value)), strict=True)
 
-    return torch.stack([torch.cat([alone(*each) for each in documents(*row)], 1) for row in enumerate(rows)])
+    out = torch.stack([torch.cat([alone(*each) for each in documents(*row)], 1) for row in enumerate(rows)])
+    return out * ~padding_of(rows, out.device)[:, None, :, None]
+
+
+def starts_of(rows, device="cpu", **window):
+    """The first key in each row of the whole mask, or the next token where a query sees none."""
+
+    def of_row(lengths):
+        seen = torch.cat([visible(length, **window).sum(1) for length in lengths])
+        return torch.arange(len(seen)) + 1 - seen
+
+    return torch.stack([of_row(row) for row in rows]).to(device, torch.int32)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer.ops.attention import softmax
-from moe_layer.ops.attention.spans import spans_of
+from moe_layer.ops.attention.spans import span_starts
 from tests.ops.attention import oracle
 from tests.oracle import relative_error
 
-RAGGED, WHOLE_BLOCKS, OTHERS = [[290, 1, 9], [40, 260]], [[400, 1, 111], [128, 384]], [[512], [3, 300, 209]]
+RAGGED, WHOLE_BLOCKS, OTHERS = [[290, 1, 4, -5], [-7, 33, 260]], [[400, 1, 111], [128, 384]], [[512], [3, 300, 209]]
 
 
 @dataclass
@@ -25,16 +26,16 @@ class Case:
 
     def inputs(self, rows, dtype, device="cpu"):
         (heads, shared), (D, Dv) = self.heads, self.widths
-        shapes = [(len(rows), sum(rows[0]), *last) for last in ((heads, D), (shared, D), (shared, Dv))]
+        shapes = [(len(rows), sum(map(abs, rows[0])), *last) for last in ((heads, D), (shared, D), (shared, Dv))]
         tensors = [torch.randn(shape, dtype=dtype, device=device).transpose(1, 2) for shape in shapes]
         tensors += [torch.randn(heads, dtype=dtype, device=device) + 2] if self.sinks else []
         return [tensor.requires_grad_() for tensor in tensors]
 
-    def ours(self, spans, query, key, value, sinks=None, dropout=0.0):
-        return softmax.attend(query, key, value, spans, scale=0.1, sinks=sinks, softcap=self.softcap, dropout=dropout)
+    def ours(self, starts, query, key, value, sinks=None, dropout=0.0):
+        return softmax.attend(query, key, value, starts, scale=0.1, sinks=sinks, softcap=self.softcap, dropout=dropout)
 
-    def spans(self, rows, device="cpu"):
-        return spans_of(oracle.positions_of(rows, device), **self.window)
+    def starts(self, rows, device="cpu"):
+        return oracle.starts_of(rows, device, **self.window)
 
     def exact(self, rows, query, key, value, sinks=None):
         return oracle.attention(query, key, value, rows, scale=0.1, sinks=sinks, softcap=self.softcap, **self.window)
@@ -45,10 +46,12 @@ class Case:
 
     def check(self, rows, dtype, tolerance, device="cpu", wrap=lambda function: function):
         inputs = self.inputs(rows, dtype, device)
-        out = wrap(self.ours)(self.spans(rows, device), *inputs)
+        out = wrap(self.ours)(self.starts(rows, device), *inputs)
         grad = torch.randn_like(out)
         assert out.dtype == dtype
-        assert self.error(rows, inputs, grad, with_gradients(out, inputs, grad)) < tolerance
+        got = with_gradients(out, inputs, grad)
+        assert self.error(rows, inputs, grad, got) < tolerance
+        assert not any(each.transpose(1, 2)[oracle.padding_of(rows, device)].any() for each in got[:4])
 
 
 def with_gradients(out, inputs, grad):
@@ -84,13 +87,66 @@ def test_flex_attention_as_traced(name, monkeypatch):
     CASES[name].check(RAGGED, torch.float32, 1e-5, wrap=lambda function: in_a_recomputed_layer(function, "aot_eager"))
 
 
+def test_one_graph_of_flex_attention_serves_every_length(monkeypatch):
+    monkeypatch.setattr(softmax, "_has_flex_kernels", lambda _: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    compiled = torch.compile(SINKS.ours, fullgraph=True, backend="aot_eager")
+
+    def with_any_length(starts, *inputs):
+        torch._dynamo.mark_dynamic(starts, 1)
+        for tensor in inputs[:3]:
+            torch._dynamo.mark_dynamic(tensor, 2)
+        return compiled(starts, *inputs)
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in ([[200, 40, -144]], [[100, 28]]):
+            SINKS.check(rows, torch.float32, 1e-5, wrap=lambda _: with_any_length)
+
+
+def test_short_documents_on_a_cpu_cost_in_proportion_to_the_row():
+    def operations(documents):
+        rows = [[128] * documents]
+        with FlopCounterMode(display=False) as counter:
+            SINKS.ours(SINKS.starts(rows), *SINKS.inputs(rows, torch.float32))
+        return counter.get_total_flops()
+
+    assert operations(16) == 4 * operations(4)
+
+
+def test_packed_attention_takes_positions_for_all_rows():
+    rows = [[30, 1, 9]] * 2
+    query, key, value, sinks = SINKS.inputs(rows, torch.float64)
+    got = softmax.packed_attention(query, key, value, oracle.positions_of(rows)[0], 8, sinks)
+    assert relative_error(got, oracle.attention(query, key, value, rows, scale=1 / 8, sinks=sinks, window=8)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.ones(2, 8, 4, 16)}, "q, k and v must be"),
+        ({"q": torch.ones(2, 3, 8, 16)}, "kv_heads divides heads"),
+        ({"position_ids": torch.arange(7)}, "position_ids must be"),
+        ({"position_ids": torch.ones(2, 8)}, "position_ids must be integers"),
+        ({"window": 0}, "window must be"),
+        ({"softcap": 0.0}, "softcap must be"),
+        ({"sinks": torch.ones(2)}, "each of the 4 heads"),
+    ],
+)
+def test_packed_attention_names_what_is_wrong(change, message):
+    key = torch.ones(2, 2, 8, 16)
+    arguments = {"q": torch.ones(2, 4, 8, 16), "k": key, "v": key, "position_ids": torch.arange(8)}
+    with pytest.raises(ValueError, match=message):
+        softmax.packed_attention(**arguments | change)
+
+
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_dropout_drops_or_scales_each_probability(sinks, device):
     case, rows = Case(sinks=sinks), [[40, 24]]
     query, key, _, *sink = case.inputs(rows, torch.float32, device)
     one_hot = torch.eye(64, device=device).repeat(1, 2, 1, 1)
-    got = case.ours(case.spans(rows, device), query, key, one_hot, *sink, dropout=0.25)
+    got = case.ours(case.starts(rows, device), query, key, one_hot, *sink, dropout=0.25)
     want = case.exact(rows, query, key, one_hot, *sink)
     assert relative_error(got, want * (got != 0) / 0.75) < 1e-5
     assert float((got != 0).sum() / (want != 0).sum()) == pytest.approx(0.75, abs=0.03)
@@ -108,7 +164,7 @@ def test_the_kernels_in_fp32_on_short_rows_and_without_gradients():
     SINKS.check(rows, torch.float32, 1e-4, "cuda")
     inputs = SINKS.inputs(rows, torch.float32, "cuda")
     with torch.no_grad():
-        assert relative_error(SINKS.ours(SINKS.spans(rows, "cuda"), *inputs), SINKS.exact(rows, *inputs)) < 1e-4
+        assert relative_error(SINKS.ours(SINKS.starts(rows, "cuda"), *inputs), SINKS.exact(rows, *inputs)) < 1e-4
 
 
 @pytest.mark.gpu
@@ -119,7 +175,7 @@ def test_a_cuda_graph_of_a_compiled_layer_follows_new_documents():
     grad = torch.randn_like(inputs[0])
 
     def step():
-        return with_gradients(layer(spans_of(positions), *inputs), inputs, grad)
+        return with_gradients(layer(span_starts(positions), *inputs), inputs, grad)
 
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
