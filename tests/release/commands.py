@@ -1,4 +1,4 @@
-"""The command lines that the release ran. Their paths are relative, and they leave `run.dir` to its default."""
+"""The command lines that the releases ran. Their paths are relative, and they leave `run.dir` to its default."""
 
 import contextlib
 import io
@@ -17,12 +17,38 @@ _TINY = (
     "model.config.num_hidden_layers=1 model.config.tie_word_embeddings=true model.config.initializer_range=0.2 "
     "moe.intermediate_size=8 moe.num_experts=4 parallel.ep=2"
 )
-RUNS = {  # ranks and arguments; "exported/fsdp" is the first run's export
-    "fsdp": (2, f"{_SHORT} {_TINY} moe=load_loss"),
-    "deepspeed": (2, f"{_SHORT} {_TINY} engine=deepspeed"),
-    "lora": (1, f"{_SHORT} model=exported/fsdp lora=experts_and_attention lora.rank=2"),
+_WIDE = "model.config.hidden_size=64 moe.intermediate_size=64 moe.num_experts=2 parallel.ep=1"  # as NF4's blocks need
+_CHATS = "data.path=chats.jsonl data.document=file train.seq_len=64"
+RUNS = {  # the ranks and the arguments of each release's runs; "exported/NAME" is an earlier one's export
+    "085fb3f": {
+        "fsdp": (2, f"{_SHORT} {_TINY} moe=load_loss"),
+        "deepspeed": (2, f"{_SHORT} {_TINY} engine=deepspeed"),
+        "lora": (1, f"{_SHORT} model=exported/fsdp lora=experts_and_attention lora.rank=2"),
+    },
+    "f6b884c": {
+        "fsdp": (2, f"{_SHORT} {_TINY}"),
+        "lean": (2, f"{_SHORT} {_TINY} moe=load_loss optimizer.precision=lean"),
+        "rebalanced": (2, f"{_SHORT} {_TINY} moe.num_experts=8 moe.top_k=1 parallel.rebalance_every=1"),
+        "nf4": (1, f"{_SHORT} model=exported/wide lora=experts_and_attention lora.rank=2 model.quantize=nf4"),
+        "chats": (1, f"{_SHORT} {_CHATS} model=exported/fsdp"),
+    },
 }
-EXPORTS = {"fsdp": ("fsdp",), "deepspeed": ("deepspeed",), "merged": ("lora",), "adapter": ("lora", "--adapter")}
+WIDE_BASE = f"{_SHORT} {_TINY} {_WIDE} train.steps=1 run.dir=wide"  # only its export is kept
+EXPORTS = {  # the run and the options
+    "085fb3f": {
+        "fsdp": ("fsdp",),
+        "deepspeed": ("deepspeed",),
+        "merged": ("lora", "--base", "exported/fsdp"),
+        "adapter": ("lora", "--adapter", "--base", "exported/fsdp"),
+    },
+    "f6b884c": {
+        "fsdp": ("fsdp",),
+        "lean": ("lean",),
+        "rebalanced": ("rebalanced",),
+        "merged": ("nf4", "--dtype", "bfloat16", "--base", "exported/wide"),
+        "adapter": ("nf4", "--adapter", "--base", "exported/wide"),
+    },
+}
 # Never run: only their folders' names are kept.
 NAMED = (
     "",
@@ -31,15 +57,16 @@ NAMED = (
     "model=qwen3-30b-a3b parallel.ep=8",
     "model=qwen3-30b-a3b parallel.ep=8 train.activation_checkpointing=false train.micro_batch_size=2",
     "model=mixtral-8x7b engine=deepspeed train.compile=true",
+    "model=gpt-oss-20b moe=load_loss optimizer.precision=lean data.overlong=split checkpoint.keep=5",
     "model=Qwen/Qwen3-30B-A3B data.path=chats.jsonl",
     "model=Qwen/Qwen3-30B-A3B data.path=chats.jsonl train.activation_checkpointing=true",
     "model=Qwen/Qwen3-30B-A3B train.micro_batch_size=null train.compile=false",
+    "model=Qwen/Qwen3-30B-A3B lora=all_linear train.epochs=1 train.seq_len=4096 optimizer.warmup_steps=5",
 )
 
 
-def train(name):
+def train(ranks, arguments):
     """Runs in the working directory, and returns what rank 0 printed."""
-    ranks, arguments = RUNS[name]
     return run_ranks(_main, ranks, arguments.split(), init_group=False)[0]
 
 

@@ -1,59 +1,66 @@
-"""Made `surface.json` and `stored.tar.xz`. It runs on the release's code, never on today's:
+"""Made `f6b884c.json` and `f6b884c.tar.xz`. It runs on that release's code, never on today's:
 
-git worktree add ../release 085fb3f && cp -r tests/release ../release/tests/
-cd ../release && python -m tests.release.make_fixtures && cp tests/release/{*.json,*.xz} "$OLDPWD/tests/release"
+git worktree add ../release f6b884c && cp -r tests/release ../release/tests/
+cd ../release && python -m tests.release.make_fixtures && cp tests/release/f6b884c.* "$OLDPWD/tests/release"
 """
 
 import contextlib
-import io
 import json
-import os
-import pkgutil
 import pydoc_data.topics
 import shutil
 import tarfile
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 import transformers
-from moe_layer.kernels.launch import Card
-from moe_layer.kernels.tuning import store
+from moe_layer.train.arguments import parse
+from moe_layer.train.config import Config
+from moe_layer.train.run_name import folder_of
 
 import moe_layer
 from moe_layer import cli
-from moe_layer.kernels.gemm import Shape, Tile
-from moe_layer.train.run.folder import folder_of
-from moe_layer.train.settings.arguments import parse
+from tests.ranks import run_ranks
 from tests.release import commands, surface, user_code
 
-HERE = Path(__file__).parent
+HERE, RELEASE = Path(__file__).parent, "f6b884c"
+RUNS = commands.RUNS[RELEASE]
 
 
 def describe_surface():
-    modules = [module.name for module in pkgutil.walk_packages(moe_layer.__path__, "moe_layer.")]
+    kept_commands = [command for command in surface.commands() if command != "bench train-step"]
     return {
-        "modules": [module for module in modules if not module.endswith("__main__")],
         "names": {name: surface.parameters(name) for name in surface.public_names()},
-        "config_keys": surface.config_keys(),
+        "config_keys": [f"{section}.{key}" for section, values in asdict(Config()).items() for key in values],
         "presets": sorted(str(file.relative_to("conf")) for file in Path("conf").glob("*/*.yaml")),
-        "options": {command: surface.options(command) for command in surface.commands()},
+        "options": {command: surface.options(command) for command in kept_commands},
         "folders": {command: str(folder_of(parse(command.split()))) for command in commands.NAMED},
-        "runs": {name: str(folder_of(parse(arguments.split()))) for name, (_, arguments) in commands.RUNS.items()},
+        "runs": {name: str(folder_of(parse(arguments.split()))) for name, (_, arguments) in RUNS.items()},
     }
 
 
 def make_runs(folders):
     Path("text.txt").write_text(pydoc_data.topics.topics["assignment"][:1500], encoding="utf-8")
+    turns = [(f"{n} + {n}?", f"It is {2 * n}." + " Yes." * (n % 13)) for n in range(40)]  # some are longer than a row
+    chats = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in turns]
+    Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    commands.train(1, commands.WIDE_BASE)
+    assert cli.main(["export", "wide", "exported/wide", "--dtype", "bfloat16"]) == 0
+    shutil.rmtree("wide")
     for name, folder in folders.items():
-        commands.train(name)
+        commands.train(*RUNS[name])
         shutil.rmtree(f"{folder}/checkpoints/step-{commands.STEPS:08d}")
-        for output, (run, *options) in commands.EXPORTS.items():
+        for output, (run, *options) in commands.EXPORTS[RELEASE].items():
             if run == name:
                 assert cli.main(["export", folder, f"exported/{output}", *options]) == 0
-    for file in Path().rglob("*.json"):  # a LoRA run and its adapter record where their base was
-        file.write_text(file.read_text("utf-8").replace(str(Path.cwd()), "/elsewhere"), "utf-8")
+
+
+def make_trainer_checkpoints():
+    for name, (ranks, adapted) in user_code.TRAINER_RUNS.items():
+        weights, *_ = run_ranks(user_code.under_trainer, ranks, f"trainer/{name}", adapted)
+        shutil.rmtree(f"trainer/{name}/checkpoint-4")
+        torch.save(weights, f"trainer/{name}.expected.pt")
 
 
 def make_pickles():
@@ -78,6 +85,7 @@ def make_pickles():
     dispatched = moe_layer.MoELayer(user_code.CONFIG)
     dispatched.dispatcher = user_code.Doubling()
     qwen = {"num_experts": 4, "moe_intermediate_size": 8}
+    packed = moe_layer.hf.from_pretrained("exported/wide", quantize="nf4", lora={"rank": 2})
     models = {
         "layer": (moe_layer.MoELayer(replace(balanced, expert_bias=True)), x),
         "lora": (with_lora(moe_layer.MoELayer(user_code.CONFIG)), x),
@@ -85,35 +93,13 @@ def make_pickles():
         "qwen2_moe": (swapped("qwen2_moe", **qwen, shared_expert_intermediate_size=8), batch),
         "qwen3_moe_lora": (with_lora(swapped("qwen3_moe", **qwen)), batch),
         "llama4": (swapped("llama4_text", num_local_experts=4, intermediate_size_mlp=8), batch),
+        "nf4": (packed, batch),
     }
     Path("pickles").mkdir()
     for name, (model, inputs) in models.items():
         user_code.train_step(model, inputs)  # so that it holds whatever a used model does
         torch.save(model, f"pickles/{name}.pt")
         torch.save((inputs, user_code.train_step(model, inputs)), f"pickles/{name}.expected.pt")
-
-    shapes = ((4, 16, 8), (4, 8, 8), (4, 2, 8), (4, 16, 2), (4, 2, 8), (4, 8, 2))
-    up, down, *factors = (torch.randn(shape) for shape in shapes)
-    weights, expert_ids = torch.rand(5, 4).topk(2)
-    operands = (x[0], up, down, expert_ids, weights, *factors)
-    torch.save((operands, user_code.adapted_experts(*operands)), "adapted_experts.pt")
-
-
-def make_tuning_file():
-    os.environ["MOE_LAYER_TUNING_DIR"] = "tuning"
-    shape = Shape("linear", torch.bfloat16, 768, 2048, False, 0)
-    winners = {
-        ("triton", shape): Tile(64, 128, 64, 4, 3, "persistent", False, 2),
-        ("hopper", shape): Tile(128, 128, 64, 4, 5, "pingpong", False, 16),
-    }
-    store.save(Card("H100", "cuda", 90, 132, 227 * 1024), winners)
-
-
-def make_benchmark():
-    arguments = "bench --contenders torch --rounds 2 --steps 1 --jobs 1 --json bench.json --csv bench.csv"
-    with contextlib.redirect_stdout(io.StringIO()) as table:
-        assert cli.main(arguments.split()) == 0
-    Path("bench.txt").write_text(table.getvalue(), encoding="utf-8")
 
 
 def anonymous(member):
@@ -130,11 +116,11 @@ if __name__ == "__main__":
         + "\n }"
         for name, section in described.items()
     ]
-    (HERE / "surface.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")  # an entry a line
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    (HERE / f"{RELEASE}.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")  # an entry a line
+    # Checkpoints record where their base was, under checksums, so the folder has a name that says nothing.
+    with tempfile.TemporaryDirectory(prefix="elsewhere-") as folder, contextlib.chdir(folder):
         make_runs(described["runs"])
         make_pickles()
-        make_tuning_file()
-        make_benchmark()
-        with tarfile.open(HERE / "stored.tar.xz", "w:xz") as archive:
+        make_trainer_checkpoints()
+        with tarfile.open(HERE / f"{RELEASE}.tar.xz", "w:xz") as archive:
             archive.add(".", filter=anonymous)

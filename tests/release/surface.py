@@ -5,27 +5,23 @@ import contextlib
 import importlib
 import inspect
 import json
-from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
 from moe_layer import cli
-from moe_layer.train.settings.config import Config
 
-EXPORTING = ("moe_layer", "moe_layer.hf", "moe_layer.lora", "moe_layer.parallel")  # all of their `__all__` is public
-ALSO_PUBLIC = {  # what the docs name, and what the public functions take and return
-    "moe_layer.balance": "RoutingStats",
+EXPORTING = ("moe_layer", "moe_layer.hf")  # all of their `__all__` is public
+ALSO_DOCUMENTED = {
     "moe_layer.deepspeed": "initialize",
-    "moe_layer.dispatcher": "Dispatcher LocalDispatcher Transfer",
-    "moe_layer.kernels.spec": "Adapter Permutation",
-    "moe_layer.parallel.dispatch.all_to_all": "AllToAllDispatcher",
-    "moe_layer.parallel.dispatch.traffic": "TrafficMeter",
-    "moe_layer.parallel.wire": "GroupWire Wire",
+    "moe_layer.dispatcher": "Dispatcher DrivingDispatcher",
+    "moe_layer.lora": "load_adapter save_adapter",
+    "moe_layer.parallel": "dispatch_stats global_state_dict local_part materialize rebalance",
+    "moe_layer.parallel.wire": "Wire",
 }
 
 
-def released():
-    return json.loads(Path(__file__).with_name("surface.json").read_text())
+def released(release="f6b884c"):
+    return json.loads(Path(__file__).with_name(f"{release}.json").read_text())
 
 
 def resolve(name):
@@ -37,13 +33,12 @@ def resolve(name):
 
 
 def public_names():
-    """Each under the package that exports it and under the module that defines it, and then its methods."""
+    """Those that the manual shows, and the public members of those that are classes."""
     names = [f"{module}:{name}" for module in EXPORTING for name in importlib.import_module(module).__all__]
-    names += [f"{module}:{name}" for module, listed in ALSO_PUBLIC.items() for name in listed.split()]
-    homes = {f"{resolve(name).__module__}:{resolve(name).__name__}" for name in names}
-    classes = {home: resolve(home) for home in homes if inspect.isclass(resolve(home))}
-    members = {f"{home}.{name}" for home, kind in classes.items() for name in vars(kind) if not name.startswith("_")}
-    return sorted({*names, *homes, *members})
+    names += [f"{module}:{name}" for module, listed in ALSO_DOCUMENTED.items() for name in listed.split()]
+    classes = [name for name in names if inspect.isclass(resolve(name))]
+    members = [f"{name}.{member}" for name in classes for member in vars(resolve(name)) if not member.startswith("_")]
+    return sorted([*names, *members])
 
 
 def parameters(name):
@@ -54,10 +49,6 @@ def parameters(name):
         [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
         for each in inspect.signature(found).parameters.values()
     ]
-
-
-def config_keys():
-    return [f"{section}.{key}" for section, values in asdict(Config()).items() for key in values]
 
 
 def commands():

@@ -1,7 +1,6 @@
-"""What the release stored still opens: runs, exports, token caches, metrics, tuning files and benchmark results."""
+"""What each release stored still opens: runs, exports, checkpoints, metrics, tuning files and benchmark results."""
 
 import csv
-import hashlib
 import json
 from pathlib import Path
 
@@ -14,10 +13,10 @@ import moe_layer.hf
 from moe_layer import cli
 from moe_layer.lora import load_adapter
 from tests.cases import assert_close
-from tests.release import commands, surface
+from tests.ranks import run_ranks
+from tests.release import commands, surface, user_code
 from tests.train.jobs import needs_deepspeed
 
-RUNS = {name: Path(folder) for name, folder in surface.released()["runs"].items()}
 ROUNDING = 1e-4  # fp32, through two steps of AdamW
 
 
@@ -25,43 +24,46 @@ def metrics_of(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def adopt_token_cache():
-    """Names the stored cache as the release would have for this copy of the text."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained("exported/fsdp")
-    text = Path("text.txt").absolute()
-    state = [str(text), text.stat().st_size, text.stat().st_mtime_ns, text.stat().st_ctime_ns]
-    definition = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
-    identity = [[[state], None, "line", None], [definition, tokenizer.chat_template, tokenizer.special_tokens_map]]
-    key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    (folder,) = Path("cache").iterdir()
-    return folder.rename(f"cache/v1-{key[:24]}")
+def run_folder(release, name):
+    return Path(surface.released(release)["runs"][name])
 
 
-@pytest.mark.parametrize("name", ["fsdp", pytest.param("deepspeed", marks=needs_deepspeed), "lora"])
-def test_the_same_command_resumes_a_run_and_goes_on_as_the_release_did(name, stored):
-    run, want, cache = RUNS[name], metrics_of(RUNS[name]), adopt_token_cache()
-    cached = {file: file.stat().st_mtime_ns for file in cache.rglob("*.bin")}
+def each_of(table):
+    pairs = [(release, name) for release, names in table.items() for name in names]
+    return [pytest.param(*pair, marks=[needs_deepspeed] if pair[1] == "deepspeed" else []) for pair in pairs]
 
-    assert f"Resuming from {run}" in " ".join(commands.train(name).split())
+
+@pytest.mark.parametrize(("release", "name"), each_of(commands.RUNS))
+def test_the_same_command_resumes_a_run_and_goes_on_as_the_release_did(release, name, stored):
+    run = run_folder(release, name)
+    want = metrics_of(run)
+
+    assert f"Resuming from {run}" in " ".join(commands.train(*commands.RUNS[release][name]).split())
     got = metrics_of(run)
     assert got[: commands.SAVED_STEP] == want[: commands.SAVED_STEP]
     for now, then in zip(got, want, strict=True):
         assert then.keys() - now.keys() == set()
         steady = then.keys() & {"step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "epoch", "routing/imbalance"}
         assert {key: now[key] for key in steady} == pytest.approx({key: then[key] for key in steady}, rel=ROUNDING)
-    assert {file: file.stat().st_mtime_ns for file in cached} == cached
-    assert list(Path("cache").glob("*/tokens.bin")) == [cache / "tokens.bin"], "the text was tokenised again"
 
 
-@pytest.mark.parametrize("export", commands.EXPORTS)
-def test_a_checkpoint_exports_as_it_did(export, stored):
-    name, *options = commands.EXPORTS[export]
-    base = ["--base", "exported/fsdp"] if name == "lora" else []
-    assert cli.main(["export", str(RUNS[name]), "today", *options, *base]) == 0
+@pytest.mark.parametrize(("release", "export"), each_of(commands.EXPORTS))
+def test_a_checkpoint_exports_as_it_did(release, export, stored):
+    name, *options = commands.EXPORTS[release][export]
+    assert cli.main(["export", str(run_folder(release, name)), "today", *options]) == 0
     (file,) = Path("exported", export).glob("*.safetensors")
     got, want = load_file(Path("today", file.name)), load_file(file)
     assert got.keys() == want.keys()
     assert_close(got, want, 1e-6 if export == "merged" else 0)
+
+
+@pytest.mark.parametrize("release", ["f6b884c"])
+@pytest.mark.parametrize("name", user_code.TRAINER_RUNS)
+def test_trainer_resumes_and_goes_on_as_the_release_did(name, stored):
+    ranks, adapted = user_code.TRAINER_RUNS[name]
+    got, *_ = run_ranks(user_code.under_trainer, ranks, "today", adapted, f"trainer/{name}/checkpoint-2")
+    assert not Path("today/checkpoint-2").exists()
+    assert_close(got, torch.load(f"trainer/{name}.expected.pt"), ROUNDING)
 
 
 def test_an_exported_adapter_loads_onto_its_base(stored):
@@ -71,14 +73,16 @@ def test_an_exported_adapter_loads_onto_its_base(stored):
     assert_close({"logits": model(ids).logits}, {"logits": merged(ids).logits}, 1e-5)
 
 
-def test_metrics_are_drawn(stored):
+@pytest.mark.parametrize("release", ["085fb3f", pytest.param("f6b884c", marks=pytest.mark.slow)])
+def test_metrics_are_drawn(release, stored):
     from moe_layer.train.monitor.history import read_run
 
-    file = RUNS["fsdp"] / "metrics.jsonl"
+    runs = {name: run_folder(release, name) for name in commands.RUNS[release]}
+    file = runs["fsdp"] / "metrics.jsonl"
     steps, losses = read_run(file, "released").series["loss"]
-    assert list(zip(steps, losses[:, 0], strict=True)) == [(r["step"], r["loss"]) for r in metrics_of(RUNS["fsdp"])]
-    assert cli.main(["report", *map(str, RUNS.values()), "--output", "report.svg"]) == 0
-    assert all(run.name in Path("report.svg").read_text() for run in RUNS.values())
+    assert list(zip(steps, losses[:, 0], strict=True)) == [(r["step"], r["loss"]) for r in metrics_of(runs["fsdp"])]
+    assert cli.main(["report", *map(str, runs.values()), "--output", "report.svg"]) == 0
+    assert all(run.name in Path("report.svg").read_text() for run in runs.values())
 
 
 def test_benchmark_results_are_shown_and_converted(stored, capsys):

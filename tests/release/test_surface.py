@@ -1,12 +1,14 @@
-"""Every module, name, argument, setting and flag of the release is still there."""
+"""Every name, argument, setting and flag that the last release documented is still there."""
 
 import importlib.util
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from moe_layer.train.run.name import folder_of
 from moe_layer.train.settings.arguments import parse
+from moe_layer.train.settings.config import Config
 from tests.release import surface
 
 RELEASED = surface.released()
@@ -38,7 +40,8 @@ def test_every_name_takes_the_same_calls():
 
 
 def test_every_setting_and_preset_is_there():
-    assert set(RELEASED["config_keys"]) - set(surface.config_keys()) == set()
+    today = asdict(Config())
+    assert [key for key in RELEASED["config_keys"] if key.split(".")[1] not in today[key.split(".")[0]]] == []
     assert [preset for preset in RELEASED["presets"] if not (ROOT / "conf" / preset).is_file()] == []
 
 
@@ -58,7 +61,7 @@ def test_the_same_command_finds_its_released_run_and_no_other(command, tmp_path,
     config, own = parse(command.split()), Path(RELEASED["folders"][command])
     own.mkdir(parents=True)
     assert folder_of(config) == own
-    config.train.epochs = 2.0  # a setting that the release lacked
+    config.train.epochs = 2.0
     assert not folder_of(config).exists()
     config.train.epochs, config.train.seed = None, 7
     assert not folder_of(config).exists()

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+import transformers
 
 import moe_layer
 from moe_layer import Adapter, MoELayer, Routing
@@ -11,6 +12,7 @@ from moe_layer.dispatcher import Dispatcher
 from moe_layer.parallel.wire import Wire
 
 CONFIG = moe_layer.MoEConfig(8, 8, 4, 2, init_std=0.3)
+TRAINER_RUNS = {"sharded": (2, False), "adapted": (1, True)}  # the ranks, and whether only adapters train
 
 
 class Doubling(Dispatcher):
@@ -85,3 +87,24 @@ def over_own_wire():
         y.square().sum().backward()
         results.append((y.detach(), tokens.grad))
     return *results, wire.calls
+
+
+def under_trainer(folder, adapted, resume=None):
+    """The weights that this rank holds after four steps."""
+    options = {"lora": {"rank": 2, "modules": ["self_attn"]}} if adapted else {"ep_size": dist.get_world_size()}
+    model = moe_layer.hf.from_pretrained("exported/fsdp", dtype=torch.float32, **options)
+    rows = torch.randint(256, (16, 8), generator=torch.Generator().manual_seed(0))
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        max_steps=4,
+        save_steps=2,
+        learning_rate=0.02,
+        optim="adamw_torch",
+        use_cpu=True,
+        report_to="none",
+    )
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    transformers.Trainer(model, arguments, train_dataset=data).train(resume)
+    state = moe_layer.parallel.global_state_dict(model)
+    return {key: moe_layer.parallel.local_part(tensor)[0].clone() for key, tensor in state.items()}
