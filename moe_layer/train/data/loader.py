@@ -34,7 +34,12 @@ class Data:
         rank: int = 0,
         world_size: int = 1,
         vocab_size: int | None = None,
+        data_rank: int = 0,
+        readers: int = 1,
+        saved: dict[str, Any] | None = None,
+        resumes: bool = True,
     ) -> None:
+        rank, world_size = max(rank, data_rank), max(world_size, readers)
         config.check()
         require_int("train.seq_len", seq_len, 1)
         require_int("train.global_batch_size", global_batch_size, 1)
@@ -92,6 +97,12 @@ class Data:
         # Of the tokens, so that files may move between a checkpoint and its resume.
         packed = f"{corpus.digest} {seq_len} {self._set_aside}{self._training.variant}"
         self.fingerprint = hashlib.sha256(packed.encode()).hexdigest()[:16]
+        if saved is not None and resumes:
+            self.continue_from(saved["step"], saved["drawn"])
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Returns the JSON that a later `Data` takes as `saved`, to go on after `step`."""
+        return {"step": step, "drawn": self.drawn(step), "fingerprint": self.fingerprint}
 
     def epoch_totals(self) -> tuple[int, int]:
         """The real tokens and the targets of one pass over the training sequences."""
@@ -137,6 +148,15 @@ class Data:
         mine = dealt.reshape(-1, self._world_size, self._micro_batch_size)[:, self._rank]
         micro_batches = [collate(sequences, rows, self._seq_len, self._pad_id) for rows in mine]
         return Batch(micro_batches, *sequences.totals(indices))
+
+
+def seq_len_for(config: DataConfig, tokenizer: Any, *, at_least: int, at_most: int) -> int:
+    """Returns `at_least`, doubled until every conversation fits in a sequence, but no more than `at_most`."""
+    corpus = tokenise(training_source(config), Encoder(tokenizer), config, announce_wait=False)
+    longest = max((len(document) - 1 for document in corpus.read() if (document[1:] < 0).any()), default=0)
+    while at_least < longest:
+        at_least *= 2
+    return min(at_least, at_most)
 
 
 def _split_order(sequences: Sequences, places: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 
 BYTES = "bytes"
+_LARGEST_BYTE_VOCABULARY = 1024  # with special tokens and padding
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 # ChatML, with tools and reasoning in Qwen's tags. Unlike Qwen's own template, it keeps every turn's reasoning.
 _CHATML = (
@@ -23,10 +24,15 @@ _FORMAT_1_CHATML = (
 )
 
 
-def load_tokenizer(config: DataConfig, *, default: str | None = None) -> Any:
-    """The transformers tokenizer that `data.tokenizer` names, or else `default`, or else the byte tokenizer."""
+def load_tokenizer(config: DataConfig, *, default: str | None = None, trained: bool = False) -> Any:
+    """Returns the transformers tokenizer that `data.tokenizer` names, or else `default`'s, or else the byte tokenizer.
+
+    `default` is the model's folder or hub name. If its weights are `trained`, ids must mean what they meant to them.
+    """
     name = config.tokenizer or default or BYTES
     tokenizer = byte_tokenizer() if name == BYTES else _pretrained(name)
+    if trained and default is not None and name != default:
+        _require_the_models_ids(tokenizer, name, default)
     if config.chat_template is not None:
         try:
             tokenizer.chat_template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
@@ -57,6 +63,28 @@ def byte_tokenizer() -> Any:
 def as_in_format_1(template: Any) -> Any:
     """A cache of that format is named after the template that the tokenizer then had."""
     return _FORMAT_1_CHATML if template == _CHATML else template
+
+
+def _require_the_models_ids(tokenizer: Any, name: str, model: str) -> None:
+    """Added tokens may differ, as they do between a base model and its instruction-tuned one."""
+    from transformers import AutoConfig
+
+    try:
+        own = _pretrained(model)
+    except DataError:  # without a tokenizer, only the size of its vocabulary says anything
+        size = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config().vocab_size
+        if name == BYTES and size > _LARGEST_BYTE_VOCABULARY:
+            raise DataError(
+                f"data.tokenizer={BYTES} does not fit {model}, which was trained on a vocabulary of {size:,} tokens; "
+                "name the tokenizer that it was trained with"
+            ) from None
+        return
+    given, added = tokenizer.get_vocab(), own.get_added_vocab()
+    if any(given.get(token) != id for token, id in own.get_vocab().items() if token not in added):
+        raise DataError(
+            f"data.tokenizer={name} gives other ids than the tokenizer that {model} was trained with. Set "
+            "data.tokenizer=null, or, if the weights are meant for that tokenizer, save it in the model's folder"
+        )
 
 
 def _pretrained(name: str) -> Any:
