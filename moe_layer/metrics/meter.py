@@ -16,6 +16,7 @@ from moe_layer.metrics.record import Record
 from moe_layer.metrics.routing import RoutingReader
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.dispatch.traffic import dispatch_stats
+from moe_layer.parallel.ranks import new_host_group
 from moe_layer.parallel.rebalancing.rebalance import Move
 
 _MOST_STEPS_IN_FLIGHT = 2
@@ -39,7 +40,7 @@ class StepMeter:
     ) -> None:
         self.rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if group is None and ranks > 1:
-            group = dist.new_group(backend="gloo", timeout=timeout)
+            group = new_host_group(timeout)
         peak = peak_tflops(torch.cuda.get_device_name(device), dtype) if device.type == "cuda" else None
         self._constants = Constants(device, self.rank, ranks, group, RoutingReader(model), flops_per_token(model), peak)
         self._on_record, self._device = on_record, device
