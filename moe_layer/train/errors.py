@@ -20,6 +20,14 @@ class JobError(Exception):
     """The message is all that the user needs."""
 
 
+class LostPeerError(JobError):
+    """A collective failed because another rank died or did not come."""
+
+
+class DivergedError(JobError):
+    """The gradient stayed non-finite. Every rank raises it in the same step, so they can go on to another run."""
+
+
 def system_error_behind(error: BaseException | None) -> OSError | None:
     while error is not None and not isinstance(error, OSError):
         error = error.__context__
@@ -48,7 +56,7 @@ def explaining_failures() -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_HOST_MEMORY in text:
             raise JobError(f"{_OUT_OF_MEMORY} ({'. '.join(text.split('. ')[:3])})") from error
         if isinstance(error, torch.distributed.DistStoreError) or any(sign in text for sign in _LOST_PEER):
-            raise JobError(
+            raise LostPeerError(
                 "another rank died, or did not answer within parallel.timeout. Run the same command to resume "
                 f"({text.splitlines()[0]})"
             ) from error

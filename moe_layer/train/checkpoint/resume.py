@@ -10,11 +10,11 @@ from moe_layer.train.checkpoint.files import MANIFEST, CheckpointReader, Damaged
 from moe_layer.train.settings.config import DEFAULTS, Config, flatten
 
 _FIXED: tuple[str, ...] = ("model.", "moe.", "lora.", "optimizer.")
-_FIXED += ("engine.name", "train.seq_len", "train.global_batch_size", "train.seed")
-_FREE = ("moe.backend",)
+_FIXED += ("engine.name", "train.seq_len", "train.global_batch_size", "train.seed", "train.freeze")
+_FREE = ("moe.backend", "optimizer.offload")
 _DATA = "data"  # a digest of the tokens, so that files may move but not change
 # No checkpoint survives a change of these: they describe the tensors that it holds.
-_STRUCTURE: tuple[str, ...] = ("model.", "engine.", "layout.", "optimizer.precision")
+_STRUCTURE: tuple[str, ...] = ("model.", "engine.", "layout.", "optimizer.name", "optimizer.precision", "train.freeze")
 _STRUCTURE += ("lora.rank", "lora.alpha", "lora.modules", "lora.adapter")
 _OF_THE_WEIGHTS = ("model.", "moe.", "lora.")
 

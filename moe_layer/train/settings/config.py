@@ -83,6 +83,7 @@ class TrainConfig:
     loss: Annotated[str, one_of("fused", "logits")] = "fused"  # "logits": the model's head and torch's cross-entropy
     eval_every: Annotated[int, at_least(0)] = 100  # and at the last step; 0: never
     max_skipped_steps: Annotated[int, at_least(1)] = 10  # in a row, for non-finite gradients
+    freeze: list[str] = field(default_factory=list)  # patterns of parameters that do not train, such as "routers"
     profile_step: Annotated[int | None, at_least(1)] = None
 
     def asked_recompute(self) -> str | None:
@@ -100,6 +101,7 @@ class TrainConfig:
 
 @dataclass
 class OptimizerConfig:
+    name: Annotated[str, one_of("adamw", "muon")] = "adamw"
     lr: Annotated[float, NOT_NEGATIVE] = 3e-4
     betas: Annotated[list[float], _BETAS] = field(default_factory=lambda: [0.9, 0.95])
     eps: Annotated[float, POSITIVE] = 1e-8
@@ -111,8 +113,12 @@ class OptimizerConfig:
     decay_fraction: Annotated[float, FRACTION] = 0.2  # the share of the schedule over which WSD decays
     final_lr_fraction: Annotated[float, FRACTION] = 0.1
     precision: Annotated[str, one_of("fp32", "lean")] = "fp32"  # "lean": both moments in 2 bytes, not 8
+    groups: dict[str, Any] = field(default_factory=dict)  # by name: the patterns to `match`, and their own settings
+    offload: bool | None = None  # keeps the state in host memory; None: only if nothing else fits
 
     def check(self, engine: str) -> None:
+        require(self.name == "adamw" or engine == "fsdp", "engine", f"fsdp for optimizer.name={self.name}", engine)
+        require(not self.offload or engine == "fsdp", "engine", "fsdp for optimizer.offload=true", engine)
         if self.precision != "lean":
             return
         require(engine == "fsdp", "engine", "fsdp for optimizer.precision=lean", engine)
