@@ -1,6 +1,7 @@
 """`add_lora`: freezes a model and gives its routed experts adapters."""
 
 import math
+import os
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -10,14 +11,17 @@ from torch import nn
 from moe_layer.core.checks import require, require_int
 from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.types import PLAIN
-from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters
+from moe_layer.lora.files import fill_adapters, read_adapter, settings_of
+from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters, unwrapped
 from moe_layer.lora.peft_model import include_experts
 from moe_layer.lora.targets import ALL_LINEAR, find_targets
+from moe_layer.lora.updates import find_updates
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.lora import ExpertLora, RouterLora
 from moe_layer.nn.packed import float_dtype
 from moe_layer.parallel.groups import fsdp_has_run
 from moe_layer.parallel.placement import is_split
+from moe_layer.parallel.ranks import failing_together
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -75,6 +79,23 @@ def add_lora(
         if not parameter.requires_grad:
             parameter.grad = None  # an optimizer steps whatever has a gradient
     include_experts(model)
+    return model
+
+
+def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """Loads a PEFT adapter into `model`, ready to train on, and returns `model`. Call it on every rank.
+
+    A model without adapters gets them from `add_lora`. One that has them keeps its settings: its rank may be higher
+    than the stored one, and B is rescaled to its alpha. If the adapter does not fit, nothing changes.
+    """
+    inner = unwrapped(model)
+    if any(parameter.is_meta for parameter in inner.parameters()):
+        raise ValueError("the model is on the meta device: load its weights before its adapter")
+    with failing_together(is_split(inner)):
+        stored = read_adapter(inner, folder)
+    if not find_updates(inner):
+        add_lora(model, **settings_of(stored) | ({"modules": ()} if has_peft_adapters(inner) else {}))
+    fill_adapters(inner, stored)
     return model
 
 

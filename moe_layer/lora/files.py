@@ -3,23 +3,20 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.lora import peft_format
-from moe_layer.lora.adding import add_lora
 from moe_layer.lora.peft_format import Factors
-from moe_layer.lora.peft_layers import has_peft_adapters, plain_key, unwrapped
+from moe_layer.lora.peft_layers import plain_key, unwrapped
 from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.nn.experts import Experts
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.placement import global_state_dict, is_split, local_part
 from moe_layer.parallel.ranks import failing_together, rank
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -61,24 +58,15 @@ def check_complete(model: nn.Module) -> None:
         )
 
 
-def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """Loads a PEFT adapter into `model`, ready to train on, and returns `model`. Call it on every rank.
+def read_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, Factors]:
+    """The stored factors by their weight's key. Raises unless they fit `model`, which may be on the meta device."""
+    stored = peft_format.read(Path(folder).expanduser(), model)
+    _check_shapes(model, stored)
+    return stored
 
-    A model without adapters gets them from `add_lora`. One that has them keeps its settings: its rank may be higher
-    than the stored one, and B is rescaled to its alpha. If the adapter does not fit, nothing changes.
-    """
-    inner = unwrapped(model)
-    if any(parameter.is_meta for parameter in inner.parameters()):
-        raise ValueError("the model is on the meta device: load its weights before its adapter")
-    with failing_together(is_split(inner)):
-        stored = peft_format.read(Path(folder).expanduser(), inner)
-        _check_shapes(inner, stored)
-    if not find_updates(inner):
-        settings = _settings(stored)
-        if has_peft_adapters(inner):
-            settings["modules"] = ()
-        add_lora(model, **settings)
 
+def fill_adapters(inner: nn.Module, stored: dict[str, Factors]) -> None:
+    """Gives a model's adapters the stored values. Raises, and changes nothing, if it has no room for them."""
     updates, state = find_updates(inner), global_state_dict(inner)
     for key, factors in stored.items():
         if key not in updates or updates[key].rank < factors.rank:
@@ -90,17 +78,14 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
             a, b, scale = stored[key]
             _fill_corner(state[update.a], a)
             _fill_corner(state[update.b], b.double() * (scale / update.scale))
-    return model
 
 
 def stored_settings(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The keywords of `add_lora` that make room for an adapter in `model`, which may be on the meta device."""
-    stored = peft_format.read(Path(folder).expanduser(), model)
-    _check_shapes(model, stored)
-    return _settings(stored)
+    return settings_of(read_adapter(model, folder))
 
 
-def _settings(stored: dict[str, Factors]) -> dict[str, Any]:
+def settings_of(stored: dict[str, Factors]) -> dict[str, Any]:
     widest = max(stored.values(), key=lambda factors: factors.rank)
     modules = [key.removesuffix(".weight") for key, factors in stored.items() if factors.a.ndim == 2]
     return {"rank": widest.rank, "alpha": widest.scale * widest.rank, "modules": modules}

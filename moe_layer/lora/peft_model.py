@@ -9,6 +9,7 @@ import torch
 
 from moe_layer.core.checks import require
 from moe_layer.core.types import PLAIN
+from moe_layer.lora import files
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.lora import ExpertLora
@@ -22,18 +23,15 @@ def include_experts(model: Any) -> None:
 
 
 def save_pretrained(model: Any, save_directory: str, *_: Any, is_main_process: bool = True, **__: Any) -> None:
-    from moe_layer.lora import files
-
     if is_main_process or is_split(model):
         files.save_adapter(model, save_directory)
 
 
 def load_adapter(model: Any, model_id: str, adapter_name: str, *_: Any, **__: Any) -> None:
-    from moe_layer.lora import files
-
     only = model.active_adapter
     require(adapter_name == only, "adapter_name", f"{only!r}, as the experts hold one adapter", adapter_name)
-    files.load_adapter(model, model_id)
+    inner = model.get_base_model()
+    files.fill_adapters(inner, files.read_adapter(inner, model_id))
 
 
 @contextmanager

@@ -8,14 +8,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from moe_layer import hf
-from moe_layer.hf.weights import pieces, writer
+from moe_layer.core import boxes
+from moe_layer.hf.weights import writer
 from moe_layer.nn.layer import moe_layers
 from tests.hf.tiny import FAMILIES, H, assert_match, batch, build, config_of, step, tokenizer
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(pieces, "CHUNK_ELEMENTS", 1500)  # less than one expert's matrix
+    monkeypatch.setattr(boxes, "CHUNK_ELEMENTS", 1500)  # less than one expert's matrix
 
 
 def stored(folder):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_layer import add_lora, hf
 from moe_layer.cli import main
-from moe_layer.hf.weights import pieces
+from moe_layer.core import boxes
 from moe_layer.lora import load_adapter, save_adapter
 from tests.hf.tiny import FAMILIES, assert_match, batch, build, step
 from tests.lora.adapted import as_if_trained
@@ -46,7 +46,7 @@ def swapped(family="qwen3_moe", **overrides):
 
 @every_family
 def test_an_adapter_or_merged_weights_give_the_same_logits_in_stock_code(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "CHUNK_ELEMENTS", 700)
+    monkeypatch.setattr(boxes, "CHUNK_ELEMENTS", 700)
     model = as_if_trained(add_lora(swapped(family), 3, alpha=5, dropout=0.1, modules=["self_attn"]))
     save_adapter(model, tmp_path / "adapter")
     assert_same_logits(peft.PeftModel.from_pretrained(build(family), tmp_path / "adapter"), model, family)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_layer.cli import main
-from moe_layer.hf.weights import pieces
+from moe_layer.core import boxes
 from moe_layer.train.checkpoint.files import WEIGHTS, find_checkpoint
 from tests.hf.tiny import assert_match
 
@@ -25,7 +25,7 @@ def refusal(capsys, *arguments):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_checkpoint_of_either_engine_exports_to_plain_transformers(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "CHUNK_ELEMENTS", 300)
+    monkeypatch.setattr(boxes, "CHUNK_ELEMENTS", 300)
     job = Job(tmp_path / "run", f"engine={engine}", "parallel.ep=2", "moe.top_k=3", "train.steps=1")
     job.run(ranks=2)
     assert main(["export", str(job.folder), str(tmp_path / "out"), "--max-shard-size=50KB"]) == 0

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3MoeConfig
 
 from moe_layer.cli import main
-from moe_layer.hf.weights import pieces
+from moe_layer.core import boxes
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.loop import Loop
 from tests.hf.tiny import FAMILIES, build
@@ -110,7 +110,7 @@ def test_training_and_both_exports_equal_a_plain_loop_over_peft(tmp_path, monkey
     assert sum(tensor.numel() for tensor in job.weights().values()) == trained
     assert f"LoRA: {trained:,} parameters train" in output
     assert not (job.folder / "lora-base").exists()
-    monkeypatch.setattr(pieces, "CHUNK_ELEMENTS", 300)
+    monkeypatch.setattr(boxes, "CHUNK_ELEMENTS", 300)
     for kind in ((), ("--adapter",)):
         assert relative_error(logits(export(job, *kind)), logits(model)) < 1e-5
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moe_layer.hf.weights.pieces import Box
+from moe_layer.core.boxes import Box
 from moe_layer.parallel import global_state_dict, local_part
 from moe_layer.parallel.placement import is_split
 from moe_layer.parallel.ranks import failing_together, rank

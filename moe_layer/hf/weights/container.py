@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import convert_file_size_to_int
 
+from moe_layer.core.boxes import Fetch
 from moe_layer.core.checks import require
-from moe_layer.hf.weights.pieces import Fetch
 from moe_layer.hf.weights.tensor_files import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.hf.weights.container import Entry
 from moe_layer.hf.weights.conversions import Conversion, destinations, stored_form
 from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.pieces import Box, Fetch, Piece, locate
+from moe_layer.hf.weights.pieces import Piece, locate
 from moe_layer.hf.weights.tensor_files import DTYPES
 from moe_layer.parallel.ranks import rank
 

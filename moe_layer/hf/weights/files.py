@@ -6,9 +6,10 @@ import os
 import torch
 from torch import Tensor
 
+from moe_layer.core.boxes import Box
 from moe_layer.core.formats import FORMATS, SCALE_DTYPES, Format, format_named, variant_name
 from moe_layer.hf.weights.conversions import Conversion
-from moe_layer.hf.weights.pieces import Box, Piece
+from moe_layer.hf.weights.pieces import Piece
 from moe_layer.hf.weights.schemes import UNUSED_SUFFIXES, Scheme, stored_scheme
 from moe_layer.hf.weights.tensor_files import FLOAT_NAMES, TensorFiles, find_file
 from moe_layer.ops.packed import as_bytes, dequantise

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_layer.hf.weights.pieces import Box
+from moe_layer.core.boxes import Box
 from moe_layer.hf.weights.skeleton import Share
 from moe_layer.parallel.ranks import from_every_rank, host_group, rank
 

@@ -13,13 +13,14 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import GENERATION_CONFIG_NAME
 from transformers.utils.logging import tqdm
 
+from moe_layer.core.boxes import Box
 from moe_layer.core.checks import FLOATS, require_one_of
 from moe_layer.hf.internals import initialise_module, may_go_unused
 from moe_layer.hf.modeling.swapping import swap
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.origin import Origin, name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Box, Piece, distinct_keys, locate
+from moe_layer.hf.weights.pieces import Piece, distinct_keys, locate
 from moe_layer.hf.weights.skeleton import Share, allocate, shares, skeleton, split_options
 from moe_layer.lora import add_lora
 from moe_layer.lora.peft_layers import plain_key

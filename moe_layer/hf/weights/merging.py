@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.precision import accumulation_dtype
-from moe_layer.hf.weights.pieces import Box, Fetch, distinct_keys
+from moe_layer.hf.weights.pieces import distinct_keys
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
 

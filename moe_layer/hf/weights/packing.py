@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moe_layer.core.boxes import Box
 from moe_layer.core.checks import require
 from moe_layer.core.formats import FORMATS, format_named, variant_name
 from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.pieces import Box, Piece
+from moe_layer.hf.weights.pieces import Piece
 from moe_layer.hf.weights.schemes import Scheme
 from moe_layer.hf.weights.tensor_files import FLOAT_NAMES
 from moe_layer.nn.experts import Experts, routed_experts

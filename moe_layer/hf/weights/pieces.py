@@ -1,64 +1,12 @@
-"""Parts of a model's tensors: what a file stores, what a rank holds, and where the two overlap."""
+"""Where each tensor of a checkpoint's files lies in the model's."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
+from moe_layer.core.boxes import Box
 from moe_layer.hf.weights.conversions import Conversion, destinations
-
-CHUNK_ELEMENTS = 2**22  # moved at a time
-
-
-@dataclass(frozen=True)
-class Box:
-    """A range along each axis of a whole, unsharded tensor."""
-
-    ranges: tuple[range, ...]
-
-    @classmethod
-    def at(cls, offsets: Iterable[int], shape: Iterable[int]) -> "Box":
-        return cls(tuple(range(offset, offset + size) for offset, size in zip(offsets, shape, strict=True)))
-
-    @classmethod
-    def whole(cls, shape: Iterable[int]) -> "Box":
-        return cls(tuple(range(size) for size in shape))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.ranges))
-
-    @property
-    def volume(self) -> int:
-        return math.prod(self.shape)
-
-    def __and__(self, other: "Box") -> "Box":
-        pairs = zip(self.ranges, other.ranges, strict=True)
-        return Box(tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
-
-    def within(self, outer: "Box") -> tuple[slice, ...]:
-        """Indexes this box in a tensor that holds `outer`."""
-        pairs = zip(self.ranges, outer.ranges, strict=True)
-        return tuple(slice(inner.start - around.start, inner.stop - around.start) for inner, around in pairs)
-
-    def chunks(self) -> Iterator["Box"]:
-        """Bounded boxes that cover this one, in the order of its elements."""
-        if self.volume <= CHUNK_ELEMENTS:
-            if self.volume > 0:
-                yield self
-            return
-        axis = next(axis for axis, size in enumerate(self.shape) if size > 1)
-        along = self.ranges[axis]
-        step = max(CHUNK_ELEMENTS // (self.volume // len(along)), 1)
-        for start in range(0, len(along), step):
-            yield from Box((*self.ranges[:axis], along[start : start + step], *self.ranges[axis + 1 :])).chunks()
-
-
-# Given a state-dict key and a box, returns those values on the CPU.
-Fetch = Callable[[str, Box], Tensor]
 
 
 class Piece(NamedTuple):

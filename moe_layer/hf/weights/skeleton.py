@@ -16,10 +16,10 @@ from transformers import (
     PreTrainedModel,
 )
 
+from moe_layer.core.boxes import Box
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.hf.internals import build
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
-from moe_layer.hf.weights.pieces import Box
 from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize
 

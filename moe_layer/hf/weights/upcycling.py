@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from moe_layer.core.boxes import Box
 from moe_layer.core.checks import FLOATS, require, require_int, require_one_of
 from moe_layer.hf.internals import attention_implementation
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.pieces import Box, distinct_keys
+from moe_layer.hf.weights.pieces import distinct_keys
 from moe_layer.hf.weights.skeleton import allocate, shares, skeleton, split_options
 
 _DENSE_FAMILIES = ("llama", "qwen2", "qwen3")

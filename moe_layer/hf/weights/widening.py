@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.formats import format_named
-from moe_layer.hf.weights.pieces import Box, Fetch
 from moe_layer.nn.packed import float_dtype, matrix_shape, packed_experts, plain_shape
 from moe_layer.ops.packed import dequantise
 

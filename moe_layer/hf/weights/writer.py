@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.core.files import PARTIAL
 from moe_layer.hf.modeling.swapping import swap
@@ -23,7 +24,7 @@ from moe_layer.hf.weights.container import Entry, split_into_files, write_files
 from moe_layer.hf.weights.entries import carried_entries, published_entries
 from moe_layer.hf.weights.merging import breaks_a_tie
 from moe_layer.hf.weights.origin import Base
-from moe_layer.hf.weights.pieces import Box, Fetch, distinct_keys
+from moe_layer.hf.weights.pieces import distinct_keys
 from moe_layer.hf.weights.skeleton import skeleton
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts

@@ -1,6 +1,7 @@
 """`moe-layer export`: a training checkpoint of either engine into a folder that plain transformers, or PEFT, loads."""
 
 import argparse
+import functools
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.files import PARTIAL
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
 from moe_layer.hf.modeling.swapping import swap
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.merging import merged
 from moe_layer.hf.weights.origin import Origin, name_adapters_as_in, remember_origin
-from moe_layer.hf.weights.pieces import Box, Fetch
 from moe_layer.hf.weights.saving import stored_tokenizer
 from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.hf.weights.writer import DROPPABLE, Export, check_options
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         if key.startswith(WEIGHTS)
     }
     dtype = getattr(torch, args.dtype) if args.dtype else None
-    fetch: Fetch = _ChunkReader(reader)
+    fetch: Fetch = functools.partial(_stored_weights, reader)
     if "lora" in reader.manifest:
         name, base = _checked_base(folder, reader.manifest, model, args.base)
         remember_origin(model, Origin.at(name))
@@ -137,23 +138,5 @@ def _either(keys: Container[str], first: Fetch, second: Fetch) -> Fetch:
     return lambda key, box: (first if key in keys else second)(key, box)
 
 
-class _ChunkReader:
-    """A `Fetch`. A checkpoint can only be read in the chunks that its ranks wrote, so it keeps those in use."""
-
-    def __init__(self, reader: CheckpointReader) -> None:
-        self.reader = reader
-        self.kept: dict[tuple[str, Box], Tensor] = {}
-
-    def __call__(self, key: str, box: Box) -> Tensor:
-        entry = self.reader.tensors[WEIGHTS + key]
-        chunks = {Box.at(chunk.offsets, chunk.sizes): chunk for chunk in entry.chunks}
-        needed = [held for held in chunks if (held & box).volume > 0]
-        if sum((held & box).volume for held in needed) != box.volume:
-            raise ValueError(f"the checkpoint is damaged: it lacks a part of {key}")
-        self.kept = {(key, held): self.kept[key, held] for held in needed if (key, held) in self.kept}
-        values = torch.empty(box.shape, dtype=entry.properties.dtype)
-        for held in needed:
-            if (key, held) not in self.kept:
-                self.kept[key, held] = self.reader.read_chunk(WEIGHTS + key, chunks[held])
-            values[(held & box).within(box)] = self.kept[key, held][(held & box).within(held)]
-        return values
+def _stored_weights(reader: CheckpointReader, key: str, box: Box) -> Tensor:
+    return reader.fill(torch.empty(box.shape, dtype=reader.like(WEIGHTS + key).dtype), WEIGHTS + key, box)

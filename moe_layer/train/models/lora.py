@@ -1,7 +1,6 @@
 """A LoRA job's model: frozen weights from a transformers folder, and adapters, which alone go into checkpoints."""
 
-import gc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,15 @@ from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.packing import check_quantize
 from moe_layer.hf.weights.schemes import stored_scheme
 from moe_layer.hf.weights.skeleton import allocate, language_model_class, skeleton
-from moe_layer.hf.weights.writer import DROPPABLE
-from moe_layer.lora import add_lora, load_adapter
+from moe_layer.lora import add_lora
 from moe_layer.lora.files import stored_settings
 from moe_layer.nn.packed import draw_packed_experts, pack_experts
-from moe_layer.train.checkpoint import state as checkpoints
 from moe_layer.train.checkpoint.files import read_manifest
-from moe_layer.train.engines.engine import DTYPES, Engine, build_engine
-from moe_layer.train.launch.world import World
-from moe_layer.train.models.lora_base import OWN_BASE, absolute, digest_of_frozen, recorded_base
-from moe_layer.train.models.source import FromConfig, Pretrained, Source, stock_config
+from moe_layer.train.models.lora_base import OWN_BASE, absolute, recorded_base
+from moe_layer.train.models.source import FromConfig, Pretrained, Source
 from moe_layer.train.settings.config import Config, LoraConfig
 
-_MOVED = "Put them back, or name their new place with model=FOLDER"
+MOVED_REMEDY = "Put them back, or name their new place with model=FOLDER"
 
 
 @dataclass(frozen=True)
@@ -42,8 +37,7 @@ class Adapted:
 
     def build(self, **sharding: Any) -> Any:
         train = self.job.train
-        assert train.precision is not None
-        dtype = DTYPES[train.precision]
+        dtype = torch.bfloat16 if train.precision == "bf16" else torch.float32
         lora: dict[str, Any] = self.settings | {"dropout": self.job.lora.dropout}
         torch.manual_seed(train.seed)
         model_class = language_model_class(self.config)
@@ -70,47 +64,10 @@ class LoraPlan:
     quantize: str | None
     earlier: dict[str, Any] | None = None  # the `lora` of `plain.checkpoint`, whose adapters the job goes on with
 
-    def start(self, world: World, tokenizer: Any, *, resuming: bool) -> tuple[Engine, dict[str, Any]]:
-        """The engine with its weights loaded, and the `lora` entry of its checkpoints' manifest."""
-        job, checkpoint = self.job, self.plain.checkpoint
-        source = Adapted(self.plain.config, self.plain.moe, self.base, {}, job, self.quantize)
-        if self.earlier is not None:
-            source = replace(source, settings=self.earlier["settings"])
-        else:
-            if self.owns_base:
-                self._write_base(world, tokenizer)
-                source = replace(source, config=stock_config(str(self.base), None))
-            source = replace(source, settings=_new_settings(job.lora, source))
-        engine = build_engine(source, job, world)
-        digest = digest_of_frozen(engine.model)
+    def start(self, world: Any, tokenizer: Any, *, resuming: bool) -> tuple[Any, dict[str, Any]]:
+        from moe_layer.train.adapters import start_with_adapters
 
-        if self.earlier is not None:
-            assert checkpoint is not None
-            if digest != self.earlier["digest"] and isinstance(self.base, int):
-                raise ValueError(f"the random weights of {checkpoint} come out otherwise on this device or torch")
-            if digest != self.earlier["digest"]:
-                raise ValueError(f"the weights of {self.base} are not those that {checkpoint} was trained on. {_MOVED}")
-            checkpoints.load(checkpoint, engine, world, optimizer=resuming)
-        elif checkpoint is not None:
-            checkpoints.load_buffers(checkpoint, engine.model, world)  # the base's files may have no place for them
-        if job.lora.adapter is not None and self.earlier is None:
-            load_adapter(engine.model, job.lora.adapter)
-            engine.adopt_weights()
-        entry = {"base": None if self.owns_base else self.base, "digest": digest, "settings": source.settings}
-        entry |= {"base": None, "random_seed": self.base} if isinstance(self.base, int) else {}
-        return engine, entry | ({} if self.quantize is None else {"quantize": self.quantize})
-
-    def _write_base(self, world: World, tokenizer: Any) -> None:
-        """Random and upcycled weights are in no file, and another run deletes its checkpoints as it goes on."""
-        model = self.plain.build(ep_size=self.job.parallel.ep, device=world.device)
-        if self.plain.checkpoint is not None:
-            checkpoints.load_weights(self.plain.checkpoint, model, world)
-        try:
-            hf.save_pretrained(model, str(self.base), tokenizer=tokenizer, drop=DROPPABLE)
-        except ValueError as error:
-            raise ValueError(f"LoRA needs its frozen weights as a transformers model, and {error}") from error
-        del model
-        gc.collect()  # FSDP2's cycles would keep the memory
+        return start_with_adapters(self, world, tokenizer, resuming=resuming)
 
 
 def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> LoraPlan | None:
@@ -161,7 +118,7 @@ def _plan_to_go_on(plain: Source, job: Config, manifest: dict[str, Any], resumin
     if "random_seed" in earlier:
         return LoraPlan(plain, job, earlier["random_seed"], False, quantize, earlier)
     base = recorded_base(checkpoint, manifest)
-    remedy = _MOVED if resuming and base_may_move(manifest) else "Put them back"
+    remedy = MOVED_REMEDY if resuming and base_may_move(manifest) else "Put them back"
     if resuming and base_may_move(manifest) and name is not None:
         renamed = name != manifest["config"]["model"]["name"]
         if renamed or (Path(name, "config.json").expanduser().is_file() and not Path(base).is_dir()):
@@ -182,7 +139,7 @@ def _require_same_adapters(lora: LoraConfig, held: dict[str, Any], checkpoint: P
             )
 
 
-def _new_settings(lora: LoraConfig, source: Adapted) -> dict[str, Any]:
+def new_settings(lora: LoraConfig, source: Adapted) -> dict[str, Any]:
     """What is not set is as the starting adapter has it."""
     if lora.adapter is None:
         return {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules}

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moe_layer.core.boxes import Box
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.loading import checked_pieces
 from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Box, Piece, distinct_keys
+from moe_layer.hf.weights.pieces import Piece, distinct_keys
 from moe_layer.hf.weights.skeleton import shares
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.parallel.ranks import from_every_rank
