@@ -17,7 +17,8 @@ from moe_layer.ops.api import fused_experts, grouped_gemm, permute, unpermute
 
 if TYPE_CHECKING:
     from moe_layer.lora import add_lora
-    from moe_layer.ops.loss import linear_cross_entropy
+    from moe_layer.ops.attention.softmax import packed_attention
+    from moe_layer.ops.loss import linear_cross_entropy, linear_log_probs
     from moe_layer.parallel import clip_grad_norm_, parallelize
 
 __version__ = "0.1.0"
@@ -32,6 +33,8 @@ __all__ = [
     "fused_experts",
     "grouped_gemm",
     "linear_cross_entropy",
+    "linear_log_probs",
+    "packed_attention",
     "parallelize",
     "permute",
     "record_routing",
@@ -48,9 +51,11 @@ _LAZY_NAMES = {
     "clip_grad_norm_": "parallel",
     "parallelize": "parallel",
     "linear_cross_entropy": "ops.loss",
+    "linear_log_probs": "ops.loss",
+    "packed_attention": "ops.attention.softmax",
     "add_lora": "lora",
 }
-_LAZY_MODULES = ("deepspeed", "hf", "lora", "parallel")
+_LAZY_MODULES = ("deepspeed", "hf", "lora", "optim", "parallel")
 
 
 def __getattr__(name: str) -> Any:

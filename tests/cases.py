@@ -62,7 +62,7 @@ def make_inputs(target, T=70, H=128, I=128, E=4, K=2, *, bias=False, ids=None, *
 
     if ids is None:
         ids = torch.rand(T, E).argsort(1)[:, :K]
-    width = I if options.get("activation") == "relu2" else 2 * I
+    width = I if options.get("activation") in ("relu2", "gelu", "gelu_tanh") else 2 * I
     wide = torch.promote_types(target.dtype, torch.float32)
     inputs = {
         "x": random(len(ids), H),

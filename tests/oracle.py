@@ -18,6 +18,10 @@ def relative_error(got, want):
 def activation_of(h, name, limit, interleaved):
     if name == "relu2":
         return torch.where(h > 0, h * h, 0)
+    if name == "gelu":
+        return h * (1 + torch.erf(h / math.sqrt(2))) / 2
+    if name == "gelu_tanh":
+        return h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3))) / 2
     half = h.shape[-1] // 2
     gate, up = (h[..., ::2], h[..., 1::2]) if interleaved else (h[..., :half], h[..., half:])
     if name == "swiglu":

@@ -59,7 +59,7 @@ class Trial(NamedTuple):
 def gemms_of(problem: Problem, device: torch.device, run: Run) -> dict[str, Gemm]:
     """Runs one step of the block on random data, and returns its GEMMs with their operands."""
     T, H, I, E, K = problem[:5]
-    width = 2 * I if problem.activation.gated else I
+    width = problem.activation.up_width(I)
 
     def random(*shape: int, std: float = 1.0) -> Tensor:
         return torch.empty(shape, dtype=problem.dtype, device=device).normal_(std=std)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu", "preclamped_swiglu", "postclamped_swiglu", "relu2")
+UNGATED = ("relu2", "gelu", "gelu_tanh")
+ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu", "preclamped_swiglu", "postclamped_swiglu", *UNGATED)
 CLAMPED_SWIGLU_SLOPE = 1.702
 FP8_BLOCK = 128  # values along the depth of a GEMM that share a scale
 FP8_LARGEST = 448.0
@@ -34,7 +35,11 @@ class Activation(NamedTuple):
 
     @property
     def gated(self) -> bool:
-        return self.name != "relu2"
+        return self.name not in UNGATED
+
+    def up_width(self, intermediate_size: int) -> int:
+        """The outputs of the up projection, which holds the gate too."""
+        return 2 * intermediate_size if self.gated else intermediate_size
 
 
 class Adapter(NamedTuple):
@@ -162,3 +167,16 @@ class ChoiceRule(NamedTuple):
     num_groups: int
     top_groups: int
     skip_padding: bool
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output x: softcap · tanh(scale · x / softcap) / temperature."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.scale == 1 else x * self.scale
+        x = x if self.softcap is None else (x / self.softcap).tanh() * self.softcap
+        return x if self.temperature == 1 else x / self.temperature

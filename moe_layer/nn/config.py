@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 from moe_layer.core.backends import BACKENDS
 from moe_layer.core.checks import require, require_int, require_one_of
-from moe_layer.core.types import ACTIVATIONS
+from moe_layer.core.types import ACTIVATIONS, Activation
 from moe_layer.ops.fp8 import require_fp8_fits
 
 
@@ -38,7 +38,7 @@ class MoEConfig:
     z_loss_weight: float = 0.0
     bias_update_rate: float = 0.0
 
-    activation: str = "swiglu"  # one of ACTIVATIONS; "relu2" has no gate
+    activation: str = "swiglu"  # one of ACTIVATIONS; "relu2", "gelu" and "gelu_tanh" have no gate
     activation_limit: float = 7.0  # where the clamped activations clamp
     expert_bias: bool = False
     transposed: bool = False  # expert matrices are [E, in, out]
@@ -54,7 +54,8 @@ class MoEConfig:
         self._check_types()
         self._check_choice()
         if self.interleaved:
-            require(self.activation != "relu2", "interleaved", "False for relu2, which has no gate", True)
+            expected = f"False for {self.activation}, which has no gate"
+            require(Activation(self.activation).gated, "interleaved", expected, True)
         if self.fp8:
             require_fp8_fits(
                 self.hidden_size, self.intermediate_size, biased=self.expert_bias, interleaved=self.interleaved
@@ -67,6 +68,11 @@ class MoEConfig:
                 "so the router gets no gradient from the task loss",
                 stacklevel=3,
             )
+
+    @property
+    def up_width(self) -> int:
+        """The outputs of an expert's up projection, which holds the gate too."""
+        return Activation(self.activation).up_width(self.intermediate_size)
 
     @property
     def weights_sum_to_one(self) -> bool:

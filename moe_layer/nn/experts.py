@@ -36,15 +36,14 @@ class Experts(nn.Module):
         super().__init__()
         self.config = config
         E, H, I = config.num_experts, config.hidden_size, config.intermediate_size
-        width = 2 * I if Activation(config.activation).gated else I
 
         def parameter(*shape: int) -> nn.Parameter:
             shape = shape[::-1] if config.transposed else shape
             return nn.Parameter(torch.empty(E, *shape, device=device, dtype=dtype))
 
-        self.gate_up_proj = parameter(width, H)
+        self.gate_up_proj = parameter(config.up_width, H)
         self.down_proj = parameter(H, I)
-        self.gate_up_proj_bias = parameter(width) if config.expert_bias else None
+        self.gate_up_proj_bias = parameter(config.up_width) if config.expert_bias else None
         self.down_proj_bias = parameter(H) if config.expert_bias else None
         self.lora: ExpertLora | None = None
         self.reset_parameters()
@@ -106,10 +105,9 @@ class Experts(nn.Module):
 
     def local_weights(self, adapter: Adapter | None, *, in_place: bool = False) -> ExpertWeights:
         H, I = self.config.hidden_size, self.config.intermediate_size
-        width = I if self.config.activation == "relu2" else 2 * I
         up_a, up_b, down_a, down_b = adapter or (None, None, None, None)
         return ExpertWeights(
-            self._projection(self.matrix_names[0], (width, H), up_a, up_b, in_place),
+            self._projection(self.matrix_names[0], (self.config.up_width, H), up_a, up_b, in_place),
             self._projection("down_proj", (H, I), down_a, down_b, in_place),
         )
 
@@ -156,7 +154,7 @@ class SharedExpert(nn.Module):
         def linear(inputs: int, outputs: int) -> nn.Linear:
             return nn.Linear(inputs, outputs, bias=False, device=device, dtype=dtype)
 
-        self.gate_up_proj = linear(H, 2 * I if self.activation.gated else I)
+        self.gate_up_proj = linear(H, self.activation.up_width(I))
         self.down_proj = linear(I, H)
         self.output_gate = linear(H, 1) if config.shared_expert_gate else None
         self.init_std = config.init_std

@@ -51,7 +51,7 @@ def fused_experts(
     """Sends each token through its K experts and sums the weighted results: [T, H] in and out.
 
     Args:
-        gate_up_proj: [E, 2I, H], gate rows first; [E, I, H] for the ungated "relu2".
+        gate_up_proj: [E, 2I, H], gate rows first; [E, I, H] for an ungated activation.
         down_proj: [E, H, I].
         expert_ids: [T, K]. An id outside [0, E) means no work, and its weight is never read.
         weights: [T, K]. They scale each expert's output, or its input with `pre_mul`.
@@ -66,7 +66,7 @@ def fused_experts(
     require(isinstance(fp8, bool | WeightCache), "fp8", "True or False", fp8)
     require(0 < activation_limit < math.inf, "activation_limit", "positive and finite", activation_limit)
     act = Activation(activation, float(activation_limit), interleaved)
-    require(act.gated or not interleaved, "interleaved", "False for relu2, which has no gate", interleaved)
+    require(act.gated or not interleaved, "interleaved", f"False for {activation}, which has no gate", interleaved)
     require(adapter is None or isinstance(adapter, Adapter), "adapter", "an Adapter", type(adapter))
     up_a, up_b, down_a, down_b = adapter or (None,) * 4
     up = Projection(Weight(gate_up_proj), gate_up_bias, up_a, up_b)

@@ -91,8 +91,10 @@ class _Fp8Gemm(torch.autograd.Function):
 
 
 def activate(h: Tensor, activation: Activation) -> Tensor:
-    if not activation.gated:
+    if activation.name == "relu2":
         return F.relu(h).square()
+    if not activation.gated:
+        return F.gelu(h, approximate="tanh" if activation.name == "gelu_tanh" else "none")
     gate, up = (h[..., 0::2], h[..., 1::2]) if activation.interleaved else h.chunk(2, dim=-1)
     if activation.name == "swiglu":
         return F.silu(gate) * up

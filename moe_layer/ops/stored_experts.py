@@ -71,7 +71,7 @@ class StoredExperts:
             require_tensor("down_proj", down.weight.data, shape, _weight_dtypes(x, down), x.device)
             require(down.weight.data.numel() > 0, "down_proj", "non-empty", down.weight.shape)
         E, I = down.weight.shape[0], down.weight.shape[1 if transposed else 2]
-        width = 2 * I if self.activation.gated else I
+        width = self.activation.up_width(I)
         if up.weight.format == PLAIN:
             sizes = (E, H, width) if transposed else (E, width, H)
             require_tensor("gate_up_proj", up.weight.data, sizes, _weight_dtypes(x, up), x.device)

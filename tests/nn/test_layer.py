@@ -60,7 +60,7 @@ OPTIONS = [
     {"shared_intermediate_size": 5, "shared_expert_gate": True},
     *(
         {"activation": name, "activation_limit": 0.5, "shared_intermediate_size": 5}
-        for name in ("geglu", "geglu_tanh", "clamped_swiglu", "relu2")
+        for name in ("geglu", "geglu_tanh", "clamped_swiglu", "relu2", "gelu")
     ),
     *FAMILIES.values(),
 ]

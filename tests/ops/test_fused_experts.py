@@ -35,6 +35,8 @@ VARIANTS = {
     "pre_mul-bias": {"pre_mul": True, "bias": True, "activation": "geglu"},
     "top1-bias": {"K": 1, "bias": True, "interleaved": True, "activation": "geglu_tanh"},
     "relu2": {"activation": "relu2", "bias": True},
+    "gelu": {"activation": "gelu", "bias": True},
+    "gelu_tanh": {"activation": "gelu_tanh", "pre_mul": True},
 }
 
 

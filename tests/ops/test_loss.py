@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_layer import linear_cross_entropy
-from moe_layer.ops import loss as loss_module
+from moe_layer.ops import head as head_module
 from tests.cases import TOLERANCE, needs_interpreter
 from tests.oracle import relative_error
 from tests.ranks import run_ranks
@@ -26,9 +26,9 @@ TARGETS = [
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """A device and a backend, with chunks of 16 tokens."""
-    monkeypatch.setattr(loss_module, "_TILE", 16)
-    monkeypatch.setattr(loss_module, "CHUNK_BYTES", 0)
-    monkeypatch.setattr(loss_module, "_TORCH_CHUNK_BYTES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(head_module, "_TILE", 16)
+    monkeypatch.setattr(head_module, "CHUNK_BYTES", 0)
+    monkeypatch.setattr(head_module, "_TORCH_CHUNK_BYTES", {"cpu": 0, "cuda": 0})
     return request.param
 
 
@@ -267,7 +267,7 @@ def test_bad_input_is_named(change, message):
 
 @pytest.mark.parametrize("stray", [-1, 131, 2**32 + 1])
 def test_a_stray_label_that_is_not_looked_for_gives_nan(target, stray, monkeypatch):
-    monkeypatch.setattr(loss_module, "_check_labels", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr(head_module, "_check_labels", lambda *_: None)  # as on a GPU
     hidden, weight, labels = problem(device=target[0])
     labels[0] = stray
     loss = linear_cross_entropy(hidden, weight, labels, backend=target[1])
@@ -343,7 +343,7 @@ def test_the_kernel_compiles_with_wide_loads():
 
 @pytest.mark.gpu
 def test_a_real_vocabulary_in_several_chunks_without_a_host_wait(monkeypatch):
-    monkeypatch.setattr(loss_module, "CHUNK_BYTES", 2**27)
+    monkeypatch.setattr(head_module, "CHUNK_BYTES", 2**27)
     hidden, weight, labels = problem(T=1000, H=128, V=151936, device="cuda", dtype=torch.bfloat16)
     linear_cross_entropy(hidden, weight, labels)
     torch.cuda.set_sync_debug_mode("error")

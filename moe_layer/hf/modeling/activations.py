@@ -16,6 +16,12 @@ _GATED = {
     "GELUTanh": "geglu_tanh",
     "NewGELUActivation": "geglu_tanh",
 }
+_UNGATED = {
+    "ReLUSquaredActivation": "relu2",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
 # By the class that replaces the usual `act_fn(gate) * up`, which may leave out `act_fn` if it is always SiLU.
 _CLAMPED = {
     "GptOssExperts": "clamped_swiglu",
@@ -35,7 +41,8 @@ def fused_activation(experts: Any) -> Activation | None:
     """None unless we know that the fused kernels compute exactly what `experts` puts between its projections."""
     act_fn = getattr(experts, "act_fn", None)
     if not getattr(experts, "has_gate", True):
-        return Activation("relu2") if type(act_fn).__name__ == "ReLUSquaredActivation" else None
+        ungated = _UNGATED.get(type(act_fn).__name__)
+        return None if ungated is None else Activation(ungated)
     usual = "swiglu" if act_fn is F.silu else _GATED.get(type(act_fn).__name__)
     gate = gate_function_name(experts)
     owner = None if gate is None else gate.removesuffix("._apply_gate")

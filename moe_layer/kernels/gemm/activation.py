@@ -32,9 +32,12 @@ def activate(gate, up, PLAN: tl.constexpr):
         gate_clamped = opened > PLAN.limit
         opened = tl.where(gate_clamped, PLAN.limit, opened)
         value, by_gate, by_up = _times_clamped_up(opened, slope, gate_clamped, up, 0, PLAN)
-    else:
+    elif PLAN.gated:
         opened, slope = _gate_function(gate, PLAN)
         value, by_gate, by_up = opened * up, slope * up, opened
+    else:
+        value, by_gate = _gate_function(gate, PLAN)
+        by_up = value
     return value, by_gate, by_up
 
 
@@ -52,7 +55,7 @@ def _times_clamped_up(opened, slope, gate_clamped, up, SHIFT: tl.constexpr, PLAN
 def _gate_function(x, PLAN: tl.constexpr):
     if PLAN.activation == "swiglu":
         value, slope = _times_sigmoid(x, x, 1.0, PLAN)
-    elif PLAN.activation == "geglu_tanh":
+    elif PLAN.activation == "geglu_tanh" or PLAN.activation == "gelu_tanh":
         # (1 + tanh(z)) / 2 is sigmoid(2z); the constant is 2·√(2/π).
         inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
         value, slope = _times_sigmoid(x, inner, 1.5957691216057308 * (1 + 3 * 0.044715 * x * x), PLAN)

@@ -189,7 +189,7 @@ def plan_for(gemm: Gemm, tile: Tile, gpu: Gpu, subtile: int) -> Plan:
         a_width=a_width,
         columns=columns,
         width=width,
-        hidden_width=2 * width if activation.gated else width,
+        hidden_width=activation.up_width(width),
         b_strides=b_strides,
         out_strides=out_strides,
         top_k=gemm.top_k,

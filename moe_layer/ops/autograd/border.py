@@ -81,7 +81,7 @@ def unflatten(tensors: Sequence[Tensor], scalars: Scalars) -> ExpertsCall:
             None if total is None else GradDestination(total, structure.grad_scale),
         )
 
-    experts = ExpertWeights(projection("up", 2 * I if options.activation.gated else I, H), projection("down", H, I))
+    experts = ExpertWeights(projection("up", options.activation.up_width(I), H), projection("down", H, I))
     return ExpertsCall(named["x"], named["expert_ids"], named["routing_weights"], experts, options)
 
 

@@ -1,7 +1,7 @@
 """A rank's GPU memory at its peak, in bytes by part. docs/memory.md explains each term."""
 
 from moe_layer.core.formats import bytes_per_weight, scratch_bytes
-from moe_layer.ops.loss import CHUNK_BYTES, FROZEN_CHUNK_BYTES
+from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
 from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks
 from moe_layer.train.planning.setup import Choice, Setup
 from moe_layer.train.planning.sizes import Layer
