@@ -28,6 +28,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -148,6 +149,8 @@ def _launch(job, start_method, timeout, stop_on_failure):
         for process in ranks:
             process.start()
         while (running := [p.sentinel for p in ranks if p.is_alive()]) and time.monotonic() < deadline:
+            if all(psutil.Process(p.pid).status() == psutil.STATUS_STOPPED for p in ranks if p.exitcode is None):
+                break  # nothing is left that could continue them
             if stop_on_failure and any(process.exitcode for process in ranks):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             wait(running, deadline - time.monotonic())

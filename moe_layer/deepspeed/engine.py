@@ -33,7 +33,9 @@ from moe_layer.parallel.groups import expert_mesh, join_ranks, world_size
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import checked_experts, own_experts
 from moe_layer.parallel.rebalancing.migration import restore_order
+from moe_layer.parallel.startup.devices import local_gpu
 from moe_layer.parallel.timeouts import default_timeout
+from moe_layer.parallel.unrounded import keeping_unrounded
 
 _LAYOUT_KEY, _LAYOUT_VERSION = "moe_layer", 1
 
@@ -65,7 +67,7 @@ def initialize(
     check_config(settings, options, model)
     check_training_objects(optimizer, lr_scheduler)
 
-    device = join_ranks(model, "cpu" if get_accelerator().device_name() == "cpu" else _local_gpu())
+    device = join_ranks(model, "cpu" if get_accelerator().device_name() == "cpu" else local_gpu())
     mesh, group_name = _expert_groups(device, ep_size)
     if activation_checkpointing:
         checkpoint_blocks(model)
@@ -87,24 +89,21 @@ def initialize(
     # ZeRO refuses a model with MoE layers and no expert to train. It learns of frozen ones afterwards.
     if any(group.get("moe") for group in param_groups):
         _mark(stacks, group_name)
-    engine, *rest = deepspeed.initialize(
-        model=model,
-        config=settings,
-        optimizer=optimizer,
-        model_parameters=param_groups,
-        lr_scheduler=lr_scheduler,
-        **options,
-    )
+    with keeping_unrounded(model):
+        engine, *rest = deepspeed.initialize(
+            model=model,
+            config=settings,
+            optimizer=optimizer,
+            model_parameters=param_groups,
+            lr_scheduler=lr_scheduler,
+            **options,
+        )
     _mark(stacks, group_name)
     engine.has_moe_layers, engine.num_experts = True, [experts.config.num_experts for experts in stacks]
     engine.__class__, engine.ep_size = _Engine, ep_size
     if ep_size > 1:
         placement.engine = engine
     return engine, *rest
-
-
-def _local_gpu() -> torch.device:
-    return torch.device(get_accelerator().device_name(int(os.environ.get("LOCAL_RANK", 0))))
 
 
 def _expert_groups(device: torch.device, ep_size: int) -> tuple[DeviceMesh, str]:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from moe_layer.parallel.startup.network import choose_gloo_interface
 from moe_layer.parallel.timeouts import all_gather_within, default_timeout
 
 Value = TypeVar("Value")
 
+HOST_GROUP = "moe_layer_hosts"  # the `group_desc` of the groups that are made here
 _PATIENCE = timedelta(hours=24)  # a peer that dies closes its socket, which ends the wait at once
 _LENGTH_BYTES = 8
 _SHORT_MESSAGE_BYTES = 256  # with its length; a longer message takes a second round
@@ -26,8 +28,16 @@ def rank() -> int:
 
 def new_host_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
     """A gloo group of all ranks, for collectives that keep no order with the others. Call it on every rank."""
-    backend = "fake" if dist.get_backend() == "fake" else "gloo"  # a benchmark's peers do not exist
-    return dist.new_group(backend=backend, timeout=timeout or default_timeout())
+    if dist.get_backend() == "fake":  # a benchmark's peers do not exist
+        return dist.new_group()
+    _choose_interface(dist.group.WORLD)
+    return dist.new_group(backend="gloo", timeout=timeout or default_timeout(), group_desc=HOST_GROUP)
+
+
+@functools.cache
+def _choose_interface(world: dist.ProcessGroup) -> None:
+    """The default group may be the user's own, and on NCCL alone."""
+    choose_gloo_interface(dist.PrefixStore("moe_layer", world.get_group_store()), world.rank(), world.size())
 
 
 def host_group() -> Any:

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -80,6 +81,7 @@ def test_a_missing_rank_is_an_error_and_not_a_hang(tmp_path, engine, patch):
     assert survivor.status == 1
     assert "another rank died, or did not answer within parallel.timeout" in survivor.output
     assert ("5000ms" in survivor.output) == (patch is stall_rank_1)
+    assert f"rank 1 on {socket.gethostname()} " in survivor.output
 
 
 def ask_for_too_much_memory(found):

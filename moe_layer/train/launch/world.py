@@ -1,11 +1,9 @@
 """The job's ranks: how they meet, and how they agree."""
 
-import hashlib
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,13 +11,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from moe_layer.parallel.ranks import from_every_rank, host_group, new_host_group
+from moe_layer.parallel.groups import start_default_group
+from moe_layer.parallel.ranks import HOST_GROUP, from_every_rank, host_group, new_host_group
+from moe_layer.parallel.startup.devices import describe_device, least_gpu_bytes, local_gpu, require_one_kind
+from moe_layer.parallel.startup.rendezvous import fresh_store
 from moe_layer.parallel.timeouts import all_groups
-from moe_layer.train.errors import JobError, blaming_input
-from moe_layer.train.launch.rendezvous import fresh_store
+from moe_layer.parallel.watchdog import handling_stalls
+from moe_layer.train.errors import JobError, LostPeerError, blaming_input, explaining_failures
+from moe_layer.train.launch.alarm import Alarm
 
 Result = TypeVar("Result")
-_GRACE_SECONDS = 2  # how long a failing rank waits for the others to fail alike
+_TIME_TO_REPORT = timedelta(seconds=60)  # for a rank that fails before it has met the others
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class World:
     timeout: timedelta
     control: dist.ProcessGroup  # on the CPU, so that agreeing never waits for the device
     callers_groups: tuple[dist.ProcessGroup, ...] = ()  # which were there before the job
+    gpu_bytes: int | None = None  # the least that any rank has; None on CPUs
+    start_timeout: timedelta = timedelta()
+    alarm: Alarm | None = None
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
@@ -57,9 +62,26 @@ class World:
     def finish_starting(self) -> None:
         """Waits for the slowest rank. From then on, no collective of the job may take longer than `timeout`."""
         dist.barrier(self.control)
+        self._set_timeout(self.timeout, starting=False)
+
+    @contextmanager
+    def one_run(self) -> Iterator[None]:
+        """For a sweep: each run has `start_timeout` again, and the host groups that it has made end with it."""
+        host_group()  # which is shared, and stays
+        earlier = all_groups()
+        self._set_timeout(max(self.timeout, self.start_timeout), starting=True)
+        yield
+        dist.barrier(self.control)
+        for group in all_groups():
+            if group not in earlier and group.group_desc == HOST_GROUP:
+                dist.destroy_process_group(group)
+
+    def _set_timeout(self, timeout: timedelta, *, starting: bool) -> None:
         for group in all_groups():
             if group not in self.callers_groups:
-                group.set_timeout(self.timeout)
+                group.set_timeout(timeout)
+        if self.alarm is not None:
+            self.alarm.is_starting = starting
 
 
 class Launch:
@@ -69,9 +91,7 @@ class Launch:
         self.launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
         self.size = int(os.environ["WORLD_SIZE"]) if self.launched else 1
         self.rank = int(os.environ["RANK"]) if self.launched else 0
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or self.local_rank + 1)
-        self._store: dist.Store | None = None
+        self._alarm: Alarm | None = None
         self._has_tried = False
 
     @contextmanager
@@ -79,52 +99,69 @@ class Launch:
         self, device_type: str | None, timeout: timedelta, start_timeout: timedelta = timedelta()
     ) -> Iterator[World]:
         """Starts the process group, unless the caller has one. `start_timeout` holds until `finish_starting`."""
-        patience, callers_groups = max(timeout, start_timeout), tuple(all_groups())
-        device = self._device(device_type)
-        ours = not dist.is_initialized()
-        if ours:
-            if self.local_size == self.size and sys.platform == "linux":
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node need not listen to the network
-            # NCCL refuses two ranks on one GPU.
-            nccl = device.type == "cuda" and self.local_size <= torch.cuda.device_count()
-            store = self._connect(patience)
-            dist.init_process_group(
-                "nccl" if nccl else "gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience
-            )
-        control = host_group() if ours else new_host_group()  # the job sets no timeout on a group that outlives it
-        control.set_timeout(patience)
-        yield World(dist.get_rank(), dist.get_world_size(), device, timeout, control, callers_groups)
+        patience, callers_groups, ours = max(timeout, start_timeout), tuple(all_groups()), not dist.is_initialized()
+        store = self._connect(patience, timeout) if ours else None
+        with self._naming_failures():
+            device = _own_device(device_type)
+            with blaming_input():
+                if store is not None:
+                    start_default_group(device, store, self.rank, self.size, patience, nccl="nccl")
+                control = host_group() if ours else new_host_group()  # the job changes no group that outlives it
+                control.set_timeout(patience)
+                devices = from_every_rank(describe_device(device), control)
+                require_one_kind(devices)
+            rank, size, gpu_bytes = dist.get_rank(), dist.get_world_size(), least_gpu_bytes(devices)
+            yield World(rank, size, device, timeout, control, callers_groups, gpu_bytes, start_timeout, self._alarm)
+            if ours:
+                dist.barrier(control)
+        if self._alarm is not None:
+            self._alarm.close()
         if ours:  # not after a failure: destroying a group waits for its collectives
-            dist.barrier(control)
+            dist.barrier(control)  # rank 0 may hold the store, which the others' alarms have used until now
             dist.destroy_process_group()
+        self._alarm, self._has_tried = None, False
 
     def print_once(self, message: str) -> None:
-        """Of the ranks that fail with the same message, only the first prints it."""
-        key = "failure/" + hashlib.sha256(message.encode(errors="replace")).hexdigest()
-        store, first = None, True
-        if self.size > 1:
-            with suppress(RuntimeError, ValueError, JobError):  # the rank that held the store may be gone
-                store = self._store if self._has_tried else self._connect(timedelta(seconds=60))
-                first = store is None or store.add(key, 1) == 1
-        if first:
+        """Reports this rank's failure. Each host prints the first that any rank has reported."""
+        if self.size > 1 and not self._has_tried:
+            with suppress(ValueError, JobError):
+                self._connect(_TIME_TO_REPORT, _TIME_TO_REPORT)
+        if self._alarm is None:
             print(message, file=sys.stderr, flush=True)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        with suppress(RuntimeError):
-            while store is not None and store.add(key, 0) < self.size and time.monotonic() < deadline:
-                time.sleep(0.05)
-            if store is not None:
-                time.sleep(0.2)  # so that the others see the full count before the store goes
+        else:
+            self._alarm.report(message)
 
-    def _connect(self, timeout: timedelta) -> dist.Store:
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        alarm = self._alarm
+        try:
+            with explaining_failures(), nullcontext() if alarm is None else handling_stalls(alarm.stalled):
+                yield
+        except LostPeerError as error:
+            raise JobError(f"{'' if alarm is None else alarm.whereabouts()}{error}") from error
+        except JobError:
+            raise
+        except Exception as error:  # its traceback is printed on this rank alone
+            if alarm is not None:
+                alarm.report(f"error: {type(error).__name__}: {' '.join(str(error).split())}")
+            raise
+
+    def _connect(self, patience: timedelta, timeout: timedelta) -> dist.Store:
         self._has_tried = True
-        self._store = fresh_store(self.rank, self.size, timeout) if self.launched else dist.HashStore()
-        return self._store
+        try:
+            store = fresh_store(self.rank, self.size, patience) if self.launched else dist.HashStore()
+        except (dist.DistStoreError, dist.DistNetworkError) as error:
+            reason = str(error).splitlines()[0]
+            raise JobError(f"the ranks did not all meet within parallel.start_timeout ({reason})") from error
+        if self.size > 1:
+            self._alarm = Alarm(store, self.rank, self.size, timeout.total_seconds())
+        return store
 
-    def _device(self, device_type: str | None) -> torch.device:
-        if device_type == "cpu" or (device_type is None and not torch.cuda.is_available()):
-            return torch.device("cpu")
-        if not torch.cuda.is_available():
-            raise JobError("train.device is cuda, but torch sees no GPU")
-        device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        return device
+
+def _own_device(device_type: str | None) -> torch.device:
+    if device_type == "cpu" or (device_type is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise JobError("train.device is cuda, but torch sees no GPU")
+    torch.cuda.set_device(device := local_gpu())
+    return device

@@ -5,26 +5,28 @@ TORCHELASTIC_RESTART_COUNT cannot name them: it rises only on the nodes where a 
 a ticket that was never drawn before, and rank 0 answers every ticket with a new random prefix.
 """
 
+import json
 import time
 import uuid
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
-
-from moe_layer.train.errors import JobError
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def fresh_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     """An empty view of the launcher's store, the same on every rank."""
-    try:
-        store = dist.PrefixStore("moe_layer", next(dist.rendezvous("env://", timeout=timeout))[0])
-        prefix = _hand_out_prefix(store, size, timeout) if rank == 0 else _ask_for_prefix(store, rank)
-    except (dist.DistStoreError, dist.DistNetworkError) as error:
-        reason = str(error).splitlines()[0]
-        raise JobError(f"the ranks did not all meet within parallel.start_timeout ({reason})") from error
+    store = dist.PrefixStore("moe_layer", next(dist.rendezvous("env://", timeout=timeout))[0])
+    prefix = _hand_out_prefix(store, size, timeout) if rank == 0 else _ask_for_prefix(store, rank)
     return dist.PrefixStore(prefix, store)
+
+
+def gather_through_store(store: dist.Store, topic: str, rank: int, size: int, value: Any) -> list[Any]:
+    """Every rank's `value`, as JSON gives it back. It needs no process group, and works once for each `topic`."""
+    store.set(f"{topic}/{rank}", json.dumps(value))
+    return [json.loads(text) for text in store.multi_get([f"{topic}/{peer}" for peer in range(size)])]
 
 
 def _ask_for_prefix(store: dist.Store, rank: int) -> str:
@@ -39,7 +41,7 @@ def _hand_out_prefix(store: dist.Store, size: int, timeout: timedelta) -> str:
     while arrivals and not store.check(list(arrivals.values())):
         if time.monotonic() > deadline:
             missing = [rank for rank, key in arrivals.items() if not store.check([key])]
-            raise JobError(f"the ranks did not all meet within parallel.start_timeout: {missing} never came")
+            raise dist.DistStoreError(f"ranks {missing} never came")
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         drawn = store.add("tickets", 0)
         for ticket in range(answered + 1, drawn + 1):
