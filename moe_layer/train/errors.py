@@ -28,12 +28,6 @@ class DivergedError(JobError):
     """The gradient stayed non-finite. Every rank raises it in the same step, so they can go on to another run."""
 
 
-def system_error_behind(error: BaseException | None) -> OSError | None:
-    while error is not None and not isinstance(error, OSError):
-        error = error.__context__
-    return error
-
-
 @contextmanager
 def blaming_input() -> Iterator[None]:
     """While a job is set up, these exceptions mean a wrong setting or file, not a bug."""

@@ -8,8 +8,9 @@ import pytest
 
 from moe_layer.train.run.name import folder_of
 from moe_layer.train.settings.arguments import parse
-from moe_layer.train.settings.config import Config
-from tests.release import surface
+from moe_layer.train.settings.command import Command
+from moe_layer.train.settings.config import Config, changed
+from tests.release import commands, surface
 
 RELEASED = surface.released()
 ROOT = Path(__file__).parents[2]
@@ -55,13 +56,19 @@ def test_every_flag_takes_the_same_values(command):
     assert [flag for flag in today if today[flag]["required"] and not released.get(flag, {}).get("required")] == []
 
 
-@pytest.mark.parametrize("command", RELEASED["folders"])
-def test_the_same_command_finds_its_released_run_and_no_other(command, tmp_path, monkeypatch):
+@pytest.mark.parametrize("line", RELEASED["folders"])
+def test_the_same_command_finds_its_released_run_and_no_other(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config, own = parse(command.split()), Path(RELEASED["folders"][command])
-    own.mkdir(parents=True)
-    assert folder_of(config) == own
-    config.train.epochs = 2.0
-    assert not folder_of(config).exists()
-    config.train.epochs, config.train.seed = None, 7
-    assert not folder_of(config).exists()
+    command = parse(line.split())
+
+    def folder_with(values):
+        return folder_of(Command(changed(command.config, values), (*command.typed, *values), command.presets))
+
+    for release in commands.RUNS:
+        if name := surface.released(release)["folders"].get(line):
+            Path(name).mkdir(parents=True)
+            assert folder_of(command) == Path(name)
+            assert folder_with({"checkpoint.allow_changes": ["data"], "checkpoint.keep_every": 5}) == Path(name)
+            for other in ({"train.epochs": 2.0}, {"train.seed": 7}, {"optimizer.name": "muon"}):
+                assert not folder_with(other).exists()
+            Path(name).rmdir()

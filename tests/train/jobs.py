@@ -1,7 +1,6 @@
 """Runs the real job, from its command line, on forked ranks. The slow imports are here so that they are paid once."""
 
 import contextlib
-import copy
 import functools
 import gc
 import importlib.util
@@ -16,9 +15,12 @@ import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
 import yaml
 
 import moe_layer.train.job
+from moe_layer.parallel.checkpoint.reader import CheckpointReader
 from moe_layer.train import cli
-from moe_layer.train.checkpoint.files import CheckpointReader, find_checkpoint
+from moe_layer.train.checkpoint.files import find_checkpoint
 from moe_layer.train.settings.arguments import parse
+from moe_layer.train.settings.command import Command
+from moe_layer.train.settings.config import changed
 from tests.ranks import Failure, run_ranks
 
 HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
@@ -79,8 +81,8 @@ class Job:
         Hydra takes as long as these jobs do, so only with `hydra=True` does each rank parse the command line.
         """
         arguments = [*self.settings, *settings]
-        config = None if hydra else _quick_parse(arguments)
-        return run_ranks(_main, ranks, arguments, config, patch, init_group=False, check=False, device=device)
+        command = None if hydra else _quick_parse(arguments)
+        return run_ranks(_main, ranks, arguments, command, patch, init_group=False, check=False, device=device)
 
     def run(self, *settings, **options):
         outcomes = self.launch(*settings, **options)
@@ -121,16 +123,10 @@ _parse_once = functools.cache(parse)
 
 
 def _quick_parse(arguments):
-    settings = dict(argument.split("=", 1) for argument in arguments)
-    groups = tuple(f"{key}={value}" for key, value in settings.items() if "." not in key)
-    config = copy.deepcopy(_parse_once(groups))
-    for key, value in settings.items():
-        if "." in key:
-            section, name, *field = key.split(".")
-            values = vars(getattr(config, section))
-            assert name in values, key
-            (values[name] if field else values)[field[0] if field else name] = _value(value)
-    return config
+    settings = dict(argument.lstrip("+").split("=", 1) for argument in arguments)
+    presets = _parse_once(tuple(f"{key}={value}" for key, value in settings.items() if "." not in key))
+    values = {key: _value(value) for key, value in settings.items() if "." in key}
+    return Command(changed(presets.config, values), (*presets.typed, *values), presets.presets)
 
 
 def _value(text):
@@ -139,11 +135,11 @@ def _value(text):
     return yaml.safe_load(text)
 
 
-def _main(arguments, config, patch):
+def _main(arguments, command, patch):
     gc.disable()  # in a forked process a collection copies every page
     found, output = [], io.StringIO()
-    if config is not None:
-        cli.parse = lambda _: config
+    if command is not None:
+        cli.parse = lambda _: command
     if patch is not None:
         patch(found)
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):

@@ -10,12 +10,18 @@ from moe_layer import MoEConfig
 from moe_layer.train.cli import main
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.errors import JobError
+from moe_layer.train.migrations import without_activation_checkpointing
 from moe_layer.train.models.source import check_expert_count, new_model
-from moe_layer.train.run.name import folder_of
-from moe_layer.train.settings.arguments import parse, presets
-from moe_layer.train.settings.config import Config, LoraConfig, check, flatten
+from moe_layer.train.settings import arguments
+from moe_layer.train.settings.checks import check
+from moe_layer.train.settings.config import Config, LoraConfig, changed, flatten
+from moe_layer.train.settings.files import presets
 
 KEYS = flatten(dataclasses.asdict(Config()))
+
+
+def parse(words):
+    return arguments.parse(words).for_a_new_run()
 
 
 def test_moe_has_every_field_of_the_layer_and_defaults_to_the_models():
@@ -66,8 +72,20 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
     assert parse(["--config-dir", str(tmp_path), "model=mine"]).model.architecture == "olmoe"
 
 
+@pytest.mark.parametrize("suffix", [".yaml", ".YAML", ".yml"])
+def test_a_users_files_are_read_as_people_save_them_and_count_as_typed(suffix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine/model").mkdir(parents=True)
+    preset = "# @package _global_\r\nmodel: {architecture: olmoe}\r\ncheckpoint: {keep: 2}\r\n"
+    Path(f"mine/model/own{suffix}").write_text(preset, encoding="utf-8-sig")
+    Path(f"mine/job{suffix}").write_text("defaults: [config, _self_]\ntrain: {steps: 7}\n")
+    command = arguments.parse(["--config-dir", "mine", "-cn", f"job{suffix}", "model=own", "lora=experts"])
+    assert command.typed_values() == {"model.architecture": "olmoe", "checkpoint.keep": 2, "train.steps": 7}
+    assert command.presets["lora"].name == "experts"
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("words", "message"),
     [
         ("+trian.steps=1", "there is no setting trian"),
         ("+train.stepz=1", "there is no setting train.stepz; did you mean train.steps?"),
@@ -83,12 +101,15 @@ def test_a_model_is_a_hub_name_or_a_preset_of_the_users(tmp_path):
         ("parallel.dispatch=counted parallel.rebalance_every=5", "needs parallel.ep above 1"),
         ("fast", "cannot read 'fast'"),
         ("train.steps=1,2", "train.steps=1,2"),
-        ("--multirun", "--multirun is not supported"),
+        ("--multirun", "--multirun needs a setting with several values"),
+        ("data.weights=2", "did you mean data.mix.NAME.weight?"),
+        ("data.nonsense=2", "--cfg job lists them"),
+        ("lr=2", "did you mean optimizer.lr?"),
     ],
 )
-def test_a_bad_argument_is_one_line(capsys, monkeypatch, tmp_path, arguments, message):
+def test_a_bad_argument_is_one_line(capsys, monkeypatch, tmp_path, words, message):
     monkeypatch.chdir(tmp_path)
-    assert main(arguments.split()) == 1
+    assert main(words.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ")
     assert message in line
@@ -101,12 +122,7 @@ def test_hydra_full_error_gives_the_traceback(monkeypatch):
 
 
 def configured(**settings):
-    config = Config()
-    config.model.architecture = "qwen3_moe"
-    for key, value in settings.items():
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, value)
-    return config
+    return changed(Config(), {"model.architecture": "qwen3_moe"} | settings)
 
 
 @pytest.mark.parametrize(
@@ -150,12 +166,12 @@ def test_a_bad_value_is_refused_by_its_key(key, value):
 
 
 def test_activation_checkpointing_is_another_word_for_recompute():
-    assert parse(["train.recompute=none"]).train.asked_recompute() == "none"
     for flag, meant in ((True, "all"), (False, "none"), (None, None)):
-        assert configured(**{"train.activation_checkpointing": flag}).train.asked_recompute() == meant
-        check(configured(**{"train.activation_checkpointing": flag, "train.recompute": meant}), 1)
-    with pytest.raises(ValueError, match=r"means train\.recompute=all, not experts"):
-        check(configured(**{"train.activation_checkpointing": True, "train.recompute": "experts"}), 1)
+        for level in (None, meant):
+            config = configured(**{"train.activation_checkpointing": flag, "train.recompute": level})
+            assert without_activation_checkpointing(config).train.recompute == meant
+    with pytest.raises(ValueError, match=r"train\.recompute is all, not experts"):
+        without_activation_checkpointing(parse(["train.activation_checkpointing=true", "train.recompute=experts"]))
 
 
 def test_fixed_dispatch_takes_no_bound_on_rows():
@@ -177,10 +193,6 @@ def test_help_teaches_only_settings_that_exist(capsys):
 def test_the_manual_describes_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual and not key.startswith(("moe.", "data.", "wandb."))] == []
-
-
-def test_the_default_folder_follows_the_settings():
-    assert folder_of(configured()) == folder_of(configured()) != folder_of(configured(**{"train.seed": 1}))
 
 
 @pytest.mark.parametrize(

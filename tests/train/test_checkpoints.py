@@ -12,8 +12,10 @@ import torch.distributed as dist
 from filelock import FileLock
 
 from moe_layer.parallel import global_state_dict, local_part
-from moe_layer.train.checkpoint import state as checkpoints
-from moe_layer.train.checkpoint.files import CheckpointReader, find_checkpoint, write_checksums
+from moe_layer.parallel.checkpoint.manifest import write_checksums
+from moe_layer.parallel.checkpoint.reader import CheckpointReader
+from moe_layer.parallel.checkpoint.writer import CheckpointWriter
+from moe_layer.train.checkpoint.files import find_checkpoint
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.spies import before
@@ -60,11 +62,11 @@ def expert_tensors(engine):
 
 
 def fill_expert_i_with_i(found):
-    def fill(saver, step, **_):
-        for local, region in expert_tensors(saver._engine).values():
+    def fill(loop, *_, **__):
+        for local, region in expert_tensors(loop.engine).values():
             local.copy_(torch.arange(4)[region[0], None, None])
 
-    before(checkpoints.Saver, "save", fill)
+    before(Loop, "_save", fill)
 
 
 def report_experts(found):
@@ -148,7 +150,7 @@ def test_data_may_move_but_not_change(job):
 
 
 def test_a_change_can_be_allowed(job):
-    assert "checkpoint.allow_changes=[optimizer.lr]" in job.error("optimizer.lr=0")
+    assert "checkpoint.allow_changes=optimizer.lr" in job.error("optimizer.lr=0")
     job.run("optimizer.lr=0", "checkpoint.allow_changes=[optimizer.lr]")
     assert job.metric("lr")[-1] == 0
 
@@ -177,7 +179,7 @@ def test_a_shard_of_garbage_is_an_error(job):
         ("__0_0.distcp", lambda data: data[:-1], "__0_0.distcp is cut short"),
         (".metadata", lambda data: data[:100], ".metadata differs from its checksum"),
         ("checkpoint.json", lambda data: data[:100], "checkpoint.json cannot be read"),
-        ("checkpoint.json", lambda data: json.dumps({"format": 3}).encode(), "upgrade moe_layer"),
+        ("checkpoint.json", lambda data: json.dumps({"format": 99}).encode(), "upgrade moe_layer"),
     ],
 )
 def test_damaged_and_newer_files_are_named(job, name, damage, message):
@@ -215,7 +217,7 @@ def die_in_the_second_save(found):
         if Path(writer.path).name.endswith("00000002") and dist.get_rank() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    before(checkpoints._Writer, "finish", lambda writer, **_: die(writer))
+    before(CheckpointWriter, "finish", lambda writer, **_: die(writer))
 
 
 @pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
@@ -235,7 +237,7 @@ def fill_the_disk_of_rank_1(found):
         if dist.get_rank() == 1:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    before(checkpoints._Writer, "write_data", fail)
+    before(CheckpointWriter, "write_data", fail)
 
 
 def test_a_failed_save_stops_the_job_and_keeps_the_earlier_checkpoints(job):

@@ -132,7 +132,7 @@ def test_saves_during_skipped_steps_keep_the_last_good_checkpoint(job):
 
 
 def slow_start_on_rank_1(found):
-    before(job_module, "_load_data", lambda *_: time.sleep(6 * dist.get_rank()))
+    before(job_module, "resolve", lambda *_: time.sleep(6 * dist.get_rank()))
 
 
 def test_a_node_that_starts_slowly_is_waited_for(job):

@@ -27,8 +27,9 @@ from moe_layer.train.monitor import Monitor
 from moe_layer.train.monitor.metrics_file import Record, read_metrics
 from moe_layer.train.planning import plan_job
 from moe_layer.train.planning.memory import GIB, usable_bytes
-from moe_layer.train.planning.resolve import choose_speed_settings
-from moe_layer.train.settings.config import Config
+from moe_layer.train.planning.resolve import Hardware, resolve
+from moe_layer.train.run.request import Request
+from moe_layer.train.settings.config import changed
 
 _WARM_UP_STEPS = 3  # enough to compile, rehearse and capture, with one micro-batch a step
 
@@ -49,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for option, minimum in (("steps", 1), ("document_tokens", 0), ("kernels", 0)):
         require_int(f"--{option.replace('_', '-')}", getattr(args, option), minimum)
-    config, ranks = job_of(args)
+    request, ranks = job_of(args, resumes=False)
+    config = request.config
     if config.engine.name != "fsdp" or config.parallel.rebalance_every:
         raise ValueError("bench job has no other ranks for engine=deepspeed or parallel.rebalance_every to talk to")
     grow_in_place()
@@ -58,43 +60,45 @@ def run(args: argparse.Namespace) -> int:
     print(f"{timing.describe(results['environment'])}\nRank 0 of {ranks}, with random weights and even routing")
     try:
         with explaining_failures(), lone_world(ranks, device) as world, TemporaryDirectory() as folder:
-            results |= _measure(config, world, Path(folder), args)
+            results |= _measure(request, world, Path(folder), args)
     except JobError as error:
         raise ValueError(str(error)) from error
     if args.json:
-        args.json.write_text(json.dumps(results | {"config": asdict(config)}, indent=2) + "\n")
+        args.json.write_text(json.dumps(results, indent=2) + "\n")
     return 0
 
 
-def _measure(config: Config, world: World, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
-    train, device, on_gpu = config.train, world.device, world.device.type == "cuda"
-    train.precision = train.precision or ("bf16" if on_gpu else "fp32")
-    train.recompute, train.eval_every, train.profile_step = train.asked_recompute(), 0, None
-    planned, source = random_model(config)
+def _measure(request: Request, world: World, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
+    device, on_gpu = world.device, world.device.type == "cuda"
     size = _limit_memory(device, world.size, args) if on_gpu else None
-    print(*choose_speed_settings(config, planned, world, {}, size), sep="\n", flush=True)
+    job = resolve(request, Hardware(world.size, size), for_weights=False, for_data=False)
+    print(*job.notes, sep="\n", flush=True)
+    config = changed(job.config, {"train.steps": 0, "train.eval_every": 0, "train.profile_step": None})
+    train, (planned, source) = config.train, random_model(config)
+    assert train.precision is not None
     engine = build_engine(source, config, world)
     route_evenly(engine.model, (train.micro_batch_size or 1) * train.seq_len, device)
     data = RandomDocuments(train, world.size, source.config.get_text_config().vocab_size, args.document_tokens)
 
-    results: dict[str, Any] = {"document_tokens": args.document_tokens, "wires": {}}
-    wires, train.steps = _wires(world, args), 0
+    results: dict[str, Any] = {"document_tokens": args.document_tokens, "wires": {}, "config": asdict(job.config)}
+    wires = _wires(world, args)
     options: dict[str, Any] = {"device": device, "dtype": DTYPES[train.precision], "group": world.control}
     with Monitor(folder, engine.model, steps=len(wires) * (_WARM_UP_STEPS + args.steps) + 1, **options) as monitor:
         loop = Loop(config, folder, world, engine, data, monitor)
 
         def advance(steps: int) -> list[Record]:
-            first, train.steps = train.steps + 1, train.steps + steps
-            loop.run(first)
+            done = loop.config.train.steps
+            loop.config = changed(loop.config, {"train.steps": done + steps})
+            loop.run(done + 1)
             monitor.flush()
             return list(read_metrics(folder / "metrics.jsonl"))[-steps:]
 
         for name, link in wires.items():
             mirror_peers(engine.model, device, link)
-            if train.steps == 0:
+            if loop.config.train.steps == 0:
                 advance(1)
                 results["first_step_seconds"] = time.time() - psutil.Process().create_time()
-            warm_up = _WARM_UP_STEPS - 1 if train.steps == 1 else 1  # a new wire needs new graphs
+            warm_up = _WARM_UP_STEPS - 1 if loop.config.train.steps == 1 else 1  # a new wire needs new graphs
             results["wires"][name] = _speed(advance(warm_up + args.steps)[warm_up:])
             loop.release_graphs()
         if size is not None:
@@ -105,9 +109,10 @@ def _measure(config: Config, world: World, folder: Path, args: argparse.Namespac
             }
         monitor.message(_report(results))
         if on_gpu and not args.no_profile:  # last, since a profiled process launches more slowly
-            train.profile_step = train.steps + 2
+            profiled = loop.config.train.steps + 2
+            loop.config = changed(loop.config, {"train.profile_step": profiled})
             advance(2)
-            if profile := read_trace(folder / f"trace-step-{train.steps}.json"):
+            if profile := read_trace(folder / f"trace-step-{profiled}.json"):
                 results |= {"idle_share": profile.idle_share, "kernel_ms": profile.kinds}
                 monitor.message(_report_profile(profile, args.kernels))
     return results

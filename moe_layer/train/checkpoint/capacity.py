@@ -4,6 +4,7 @@ import shutil
 import socket
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_layer.train.checkpoint.files import list_checkpoints
+from moe_layer.train.checkpoint.saver import is_kept_for_good
 from moe_layer.train.checkpoint.state import OWN_STATE
 from moe_layer.train.errors import JobError
 from moe_layer.train.launch.world import World
@@ -43,22 +45,22 @@ def check_room(state: dict[str, Tensor], folder: Path, config: Config, world: Wo
     ][:1]
     shortages += world.ask_first_rank(lambda: _disk_shortage(size, folder, config, start_step))
     if shortages and config.checkpoint.require_room:
-        raise JobError(f"{shortages[0]}, or start regardless with checkpoint.require_room=false")
+        raise JobError(f"{shortages[0]}. To start regardless, add checkpoint.require_room=false")
     summary = f"Checkpoints: {_amount(size)} each, through {_amount(max(needed.values()))} of a node's host memory"
     return [summary, *(f"Warning: {shortage}" for shortage in shortages)]
 
 
 def _disk_shortage(size: int, folder: Path, config: Config, start_step: int) -> list[str]:
-    every, keep = config.checkpoint.every, config.checkpoint.keep
-    saves = -(-config.train.steps // every) - start_step // every
-    # An old checkpoint is deleted only when the new one is whole.
-    more = max(1, min(saves, keep + 1 - len(list_checkpoints(folder))))
+    settings = config.checkpoint
+    replaced = sum(not is_kept_for_good(each, settings) for each in list_checkpoints(folder))
+    rotating = replace(settings, keep=max(settings.keep - replaced, 0))  # Those that are there make room as they go.
+    more = rotating.most_on_disk(start_step + 1, config.train.steps)
     place = folder / "checkpoints" if (folder / "checkpoints").exists() else folder  # it may link to another disk
     if more * size <= (free := shutil.disk_usage(place).free):
         return []
     return [
         f"the checkpoints need {_amount(more * size)} more in {folder} ({more} × {_amount(size)}), and its disk has "
-        f"{_amount(free)} free. Make room, lower checkpoint.keep, choose another run.dir"
+        f"{_amount(free)} free. Make room, or keep fewer with checkpoint.keep and checkpoint.keep_every"
     ]
 
 

@@ -2,21 +2,29 @@
 
 import argparse
 import math
+from collections.abc import Collection
 
 from moe_layer.core.checks import require, require_int
-from moe_layer.train.data import load_tokenizer
+from moe_layer.hf.weights.writer import Export
 from moe_layer.train.errors import JobError
-from moe_layer.train.models.source import check_expert_count, new_model
-from moe_layer.train.planning import Plan, Storage, plan_job, plan_storage
+from moe_layer.train.planning import Plan, Storage, plan_storage
 from moe_layer.train.planning.memory import GIB
+from moe_layer.train.planning.resolve import DoesNotFitError, Hardware, Resolved, resolve
+from moe_layer.train.planning.sizes import empty_model
+from moe_layer.train.run.exportable import check_exportable
+from moe_layer.train.run.folder import require_ours
+from moe_layer.train.run.name import folder_of
+from moe_layer.train.run.request import Request, Start, find_start, request_of
 from moe_layer.train.settings.arguments import parse
-from moe_layer.train.settings.config import Config, check
+from moe_layer.train.settings.command import Command
+from moe_layer.train.settings.config import DEFAULTS, Config, by_key
 
 _GB_AS_SOLD = 0.99 * GIB  # an H100 of "80 GB" has 79.2 GiB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser, gpu_memory=80)
+    parser.add_argument("--no-data", action="store_true", help="do not read the data, which a job tokenises once")
     parser.epilog = (
         "example: moe-layer plan model=qwen3-30b-a3b parallel.ep=8 --gpus 8 --gpu-memory 80\n"
         "The exit status is 1 if the job does not fit."
@@ -24,31 +32,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_job_arguments(parser: argparse.ArgumentParser, *, gpu_memory: float | None) -> None:
-    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="the trainer's settings")
+    add_settings_arguments(parser)
     parser.add_argument("--gpus", type=int, default=None, help="on all nodes (default: parallel.ep)")
     described = f"of one GPU, as it is sold (default: {gpu_memory or 'that of this GPU'})"
     parser.add_argument("--gpu-memory", type=float, default=gpu_memory, metavar="GB", help=described)
+
+
+def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="the trainer's settings")
     parser.add_argument("--config-dir", help="a folder with presets of your own")
+    parser.add_argument("--config-path", help="a folder with a whole config, such as a run's")
+    parser.add_argument("--config-name", help="of that config (default: config)")
+
+
+def command_of(args: argparse.Namespace) -> Command:
+    flags = {"dir": args.config_dir, "path": args.config_path, "name": args.config_name}
+    try:
+        command = parse([*args.settings, *(f"--config-{name}={value}" for name, value in flags.items() if value)])
+    except JobError as error:
+        raise ValueError(str(error)) from error
+    assert command is not None
+    return command
 
 
 def parsed_settings(args: argparse.Namespace) -> Config:
-    try:
-        config = parse([*args.settings, *([] if args.config_dir is None else [f"--config-dir={args.config_dir}"])])
-    except JobError as error:
-        raise ValueError(str(error)) from error
-    assert config is not None
-    return config
+    args.config_path = args.config_name = None
+    return command_of(args).for_a_new_run()
 
 
-def job_of(args: argparse.Namespace) -> tuple[Config, int]:
-    """The checked settings, and the number of ranks."""
+def job_of(args: argparse.Namespace, *, resumes: bool = True) -> tuple[Request, int]:
+    """The checked settings, and the number of ranks. Without `resumes`, no run that exists is looked at."""
     if args.gpu_memory is not None:
         require(2 <= args.gpu_memory < math.inf, "--gpu-memory", "a number of GB, at least 2", args.gpu_memory)
-    config = parsed_settings(args)
-    ranks = config.parallel.ep if args.gpus is None else args.gpus
-    require_int("parallel.ep" if args.gpus is None else "--gpus", ranks, 1)
-    check(config, ranks)
-    return config, ranks
+    if args.gpus is not None:
+        require_int("--gpus", args.gpus, 1)
+    command = command_of(args)
+    request = request_of(command, find_start(command) if resumes else Start(folder_of(command)), args.gpus)
+    return request, args.gpus or request.config.parallel.ep
 
 
 def gpu_bytes(args: argparse.Namespace) -> int:
@@ -56,14 +76,33 @@ def gpu_bytes(args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, ranks = job_of(args)
-    # Only a preset takes sizes from the tokenizer.
-    source = new_model(config, load_tokenizer(config.data) if config.model.name is None else None)
-    check_expert_count(source, config.parallel.ep)
-    plan = plan_job(config, source, ranks, gpu_bytes(args))
-    print(f"{ranks} × {args.gpu_memory:g} GB, EP {config.parallel.ep}, rows of {config.train.seq_len:,} tokens")
-    print("\n".join(_report(plan, plan_storage(config, source, ranks))))
+    request, ranks = job_of(args)
+    require_ours(request.start.folder)
+    # A job that names no data is a question about sizes, which needs no tokenizer either.
+    settings = by_key(request.config)
+    reads_data = not args.no_data and any(settings[key] != DEFAULTS[key] for key in settings if key.startswith("data."))
+    try:
+        job = resolve(request, Hardware(ranks, gpu_bytes(args)), for_data=reads_data)
+    except DoesNotFitError as error:
+        job = error.job
+    warnings = _rehearse_start(job, request)
+    config, plan = job.config, job.plan
+    assert plan is not None
+    print(f"{ranks} × {args.gpu_memory:g} GB, EP {config.parallel.ep}, sequences of {config.train.seq_len:,} tokens")
+    data = f"{job.data.summary}. The run ends at step {config.train.steps:,}" if job.data else "not read, nor checked"
+    print(*request.notes, f"Data: {data}", *warnings, sep="\n")
+    print(*_report(plan, plan_storage(config, job.source, ranks)), sep="\n")
     return 0 if plan.fits else 1
+
+
+def _rehearse_start(job: Resolved, request: Request) -> list[str]:
+    """Makes the checks that a job makes of its model, on one without weights. Returns their warnings."""
+    model = empty_model(job.source)
+
+    def prepare_export(drop: Collection[str]) -> Export:
+        return Export(model, model.state_dict(), dtype=None, drop=drop)
+
+    return check_exportable(prepare_export, job.config, is_new=request.start.saved is None)
 
 
 def _report(plan: Plan, storage: Storage) -> list[str]:

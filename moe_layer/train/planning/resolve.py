@@ -1,56 +1,204 @@
-"""The settings that change a job's speed and memory, and not its results."""
+"""`resolve`: the one place where the settings that a request leaves open are chosen. It reads no weights."""
 
-import copy
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from moe_layer.hf.fast.recurrent import obstacle_to_packing
+from moe_layer.train.checkpoint.manifest import Manifest
+from moe_layer.train.data import Data, load_tokenizer, seq_len_for
+from moe_layer.train.models.lora import LoraPlan, plan_lora
+from moe_layer.train.models.source import Source, check_expert_count, files_of, new_model, resumed_model
+from moe_layer.train.planning.plan import Plan, plan_job
+from moe_layer.train.planning.sizes import empty_model
+from moe_layer.train.run.agreement import require_agreement
+from moe_layer.train.run.request import Request, Start
+from moe_layer.train.settings.config import Config, by_key, changed
+from moe_layer.train.settings.values import as_arguments
 
-from moe_layer.train.launch.world import World
-from moe_layer.train.models.source import Source
-from moe_layer.train.planning import Plan, plan_job
-from moe_layer.train.settings.config import Config
-
-_PLANNED = ("micro_batch_size", "recompute", "reduce_once")
+_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once")
+_LARGEST_VOCABULARY_FOR_BYTES = 1024
 
 
-def choose_speed_settings(
-    config: Config, source: Source, world: World, saved: dict[str, Any], gpu_bytes: int | None = None
-) -> list[str]:
-    """Fills in those that the user left open, and returns lines that say what was chosen.
+@dataclass(frozen=True)
+class Hardware:
+    """What the choices depend on. All but `rank` is the same on every rank, and so are the choices."""
 
-    `saved` is the manifest of the checkpoint that the job resumes. Its choices are kept while they fit.
+    ranks: int = 1
+    gpu_bytes: int | None = None  # of the smallest GPU; None: the job runs on CPUs
+    talks_through_host: bool = False  # as gloo does
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """All that is known of a job before a weight is read. No setting in `config` is left open."""
+
+    config: Config
+    source: Source
+    plan: Plan | None  # None on CPUs
+    notes: tuple[str, ...]  # lines for the log about what was chosen
+    tokenizer: Any = None
+    lora: LoraPlan | None = None
+    data: Data | None = None
+
+
+class DoesNotFitError(ValueError):
+    def __init__(self, job: Resolved, plan: Plan) -> None:
+        super().__init__(plan.advice())
+        self.job = job
+
+
+def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, for_data: bool = True) -> Resolved:
+    """Raises a ValueError for a job that cannot run. The cheap checks come first.
+
+    Args:
+        for_weights: False for a caller that loads no weights. `lora` is then None.
+        for_data: False opens no data. `data` is then None, and the settings that depend on it stay as they are.
     """
-    train, parallel, on_gpu = config.train, config.parallel, world.device.type == "cuda"
-    train.compile = on_gpu if train.compile is None else train.compile
-    train.cuda_graphs = on_gpu if train.cuda_graphs is None else train.cuda_graphs
-    if dist.get_backend() == "gloo" or not on_gpu:  # the host waits for every exchange anyway
-        parallel.dispatch = parallel.dispatch or "counted"
-    if not on_gpu:
-        fallback = train.fallback_micro_batch_size or train.global_batch_size // world.size
-        _fill(config, {"micro_batch_size": fallback, "recompute": "none", "reduce_once": False})
-        return []
+    start, saved = request.start, request.start.saved
+    config = _as_the_run_chose(_for_the_device(request.config, hardware), saved)
+    require_agreement(start, config, hardware.ranks, None)
 
-    size = gpu_bytes or torch.cuda.get_device_properties(world.device).total_memory
-    plan = world.ask_first_rank(lambda: _plan(config, source, world.size, size, saved))
-    if plan.cannot_fit:
-        raise ValueError(plan.advice())
-    _fill(config, dict(zip(_PLANNED, (plan.micro_batch_size, plan.recompute, plan.reduces_once), strict=True)))
-    parallel.dispatch = parallel.dispatch or plan.dispatch
-    return plan.lines()
+    checkpoint, model, tokenizer = saved and saved.checkpoint, config.model, None
+    if for_data or model.name is None:  # A preset takes sizes from the tokenizer.
+        tokenizer = load_tokenizer(config.data, default=files_of(model, checkpoint), trained=model.is_trained())
+    source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
+    check_expert_count(source, config.parallel.ep)
+    lora = _plan_lora(source, config, start) if for_weights else None
+    config, notes = _with_packing(config, source)
+    if for_data:
+        if saved is None:
+            _require_a_tokenizer(config, source)
+        config = _with_seq_len(config, source, tokenizer)
+
+    config, plan = _with_speed_settings(config, source, hardware, saved)
+    job = Resolved(config, source, plan, (*notes, *(plan.lines() if plan else ()), *request.notes), tokenizer)
+    if plan is not None and plan.cannot_fit:
+        raise DoesNotFitError(job, plan)
+
+    data = _open_data(config, source, tokenizer, hardware, saved) if for_data else None
+    if data is not None:
+        config = _with_length(config, data)
+        require_agreement(start, config, hardware.ranks, data.fingerprint)
+    return replace(job, config=config, lora=lora and replace(lora, job=config), data=data)
 
 
-def _plan(config: Config, source: Source, ranks: int, gpu_bytes: int, saved: dict[str, Any]) -> Plan:
-    if (saved.get("world_size"), saved.get("ep")) == (ranks, config.parallel.ep):
-        earlier, as_before = saved["config"]["train"], copy.deepcopy(config)
-        if earlier["global_batch_size"] == config.train.global_batch_size:
-            _fill(as_before, {key: earlier.get(key) for key in _PLANNED})
-            if (plan := plan_job(as_before, source, ranks, gpu_bytes)).fits:
-                return plan
-    return plan_job(config, source, ranks, gpu_bytes)
+def resolve_for_reading(request: Request) -> Resolved:
+    """For looking at a job's data: in batches of one sequence, from its start, and whatever its checkpoint holds."""
+    one_by_one = {"train.global_batch_size": 1, "train.micro_batch_size": 1}
+    config = _as_the_run_chose(changed(request.config, one_by_one), request.start.saved)
+    return resolve(Request(config, Start(request.start.folder)), Hardware(), for_weights=False)
 
 
-def _fill(config: Config, values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        if getattr(config.train, key) is None:
-            setattr(config.train, key, value)
+def _filled(config: Config, values: dict[str, Any]) -> Config:
+    """Changes only the settings that are open."""
+    settings = by_key(config)
+    return changed(config, {key: value for key, value in values.items() if settings[key] is None})
+
+
+def _for_the_device(config: Config, hardware: Hardware) -> Config:
+    on_gpu = hardware.gpu_bytes is not None
+    values = {"train.precision": "bf16" if on_gpu else "fp32", "train.compile": on_gpu, "train.cuda_graphs": on_gpu}
+    if hardware.talks_through_host or not on_gpu:  # The host waits for every exchange anyway.
+        values["parallel.dispatch"] = "counted"
+    return _filled(config, values)
+
+
+def _as_the_run_chose(config: Config, saved: Manifest | None) -> Config:
+    """What a run derived from its data or its length at step 0 stays, even when those change."""
+    if saved is None:
+        return config
+    values: dict[str, Any] = {}
+    if config.train.max_seq_len is not None:
+        values |= {"train.seq_len": saved.config.train.seq_len, "train.max_seq_len": None}
+    if config.optimizer.warmup_steps == saved.asked.optimizer.warmup_steps:
+        values["optimizer.warmup_steps"] = saved.config.optimizer.warmup_steps
+    return changed(config, values)
+
+
+def _plan_lora(source: Source, config: Config, start: Start) -> LoraPlan | None:
+    plan = plan_lora(source, config, start.folder, resuming=start.saved is not None)
+    return replace(plan, owns_base=False) if plan and start.branches else plan  # The base stays in the trunk's folder.
+
+
+def _require_a_tokenizer(config: Config, source: Source) -> None:
+    vocabulary = source.config.get_text_config().vocab_size
+    if config.model.name is None and config.data.tokenizer is None and vocabulary > _LARGEST_VOCABULARY_FOR_BYTES:
+        raise ValueError(
+            f"this model has a vocabulary of {vocabulary:,}, so set data.tokenizer to the hub name or the folder of a "
+            f"tokenizer. To train it on raw bytes all the same, add {as_arguments({'data.tokenizer': 'bytes'})}"
+        )
+
+
+def _with_packing(config: Config, source: Source) -> tuple[Config, list[str]]:
+    obstacle = obstacle_to_packing(empty_model(source))
+    if obstacle is not None and config.data.pack:
+        raise ValueError(f"packed documents would see each other, since {obstacle}: add data.pack=false")
+    says_why = obstacle is not None and config.data.pack is None
+    notes = [f"Each document gets rows of its own: {obstacle}"] if says_why else []
+    return _filled(config, {"data.pack": obstacle is None}), notes
+
+
+def _with_seq_len(config: Config, source: Source, tokenizer: Any) -> Config:
+    train = config.train
+    if train.max_seq_len is None:
+        return config
+    context = getattr(source.config.get_text_config(), "max_position_embeddings", None) or train.max_seq_len
+    longest = min(train.max_seq_len, context)
+    seq_len = seq_len_for(config.data, tokenizer, at_least=min(train.seq_len, longest), at_most=longest)
+    return changed(config, {"train.seq_len": seq_len, "train.max_seq_len": None})
+
+
+def _with_speed_settings(
+    config: Config, source: Source, hardware: Hardware, saved: Manifest | None
+) -> tuple[Config, Plan | None]:
+    """These change a job's speed and memory, and not its results."""
+    train = config.train
+    if hardware.gpu_bytes is None:
+        share = train.global_batch_size // hardware.ranks
+        choices = (train.fallback_micro_batch_size or share, "none", False)
+        return _filled(config, dict(zip(_PLANNED, choices, strict=True))), None
+
+    plan = None
+    if saved is not None and _layout(saved.config, saved.ranks) == _layout(config, hardware.ranks):
+        # The run's choices stay while they fit, so that its sums keep their order.
+        as_before = _filled(config, {key: by_key(saved.config)[key] for key in _PLANNED})
+        plan = plan_job(as_before, source, hardware.ranks, hardware.gpu_bytes)
+    if plan is None or not plan.fits:
+        plan = plan_job(config, source, hardware.ranks, hardware.gpu_bytes)
+    values = dict(zip(_PLANNED, (plan.micro_batch_size, plan.recompute, plan.reduces_once), strict=True))
+    return _filled(config, values | {"parallel.dispatch": plan.dispatch}), plan
+
+
+def _layout(config: Config, ranks: int) -> tuple[int, ...]:
+    return ranks, config.parallel.ep, config.train.global_batch_size
+
+
+def _open_data(config: Config, source: Source, tokenizer: Any, hardware: Hardware, saved: Manifest | None) -> Data:
+    train = config.train
+    assert train.micro_batch_size is not None
+    # A new run on another's weights starts the data afresh, and still holds out what that run held out.
+    earlier = saved or (source.checkpoint and Manifest.read(source.checkpoint))
+    return Data(
+        config.data,
+        tokenizer,
+        seq_len=train.seq_len,
+        global_batch_size=train.global_batch_size,
+        micro_batch_size=train.micro_batch_size,
+        seed=train.seed,
+        vocab_size=source.config.get_text_config().vocab_size,
+        data_rank=hardware.rank,
+        readers=hardware.ranks,
+        saved=earlier.data if earlier else None,
+        resumes=saved is not None,
+    )
+
+
+def _with_length(config: Config, data: Data) -> Config:
+    train, optimizer = config.train, config.optimizer
+    steps = data.steps_for(train.epochs) if train.epochs is not None and train.steps else train.steps
+    warm_up = optimizer.warmup_steps
+    if warm_up < 1:
+        warm_up = math.ceil(round(warm_up * (optimizer.schedule_steps or steps), 6))  # 0.07 × 100 is a little above 7
+    return changed(config, {"train.steps": steps, "optimizer.warmup_steps": int(warm_up)})

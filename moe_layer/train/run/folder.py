@@ -14,10 +14,13 @@ from omegaconf import OmegaConf
 
 import moe_layer
 from moe_layer.core.files import written_atomically
-from moe_layer.train.checkpoint.files import MANIFEST, list_checkpoints
+from moe_layer.parallel.checkpoint.manifest import MANIFEST
+from moe_layer.train.checkpoint.files import list_checkpoints
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.lora_base import OWN_BASE
+from moe_layer.train.run.name import unused_beside
 from moe_layer.train.settings.config import Config
+from moe_layer.train.settings.values import as_arguments
 
 _PACKAGES = "torch triton transformers tokenizers peft hydra-core deepspeed wandb datasets numpy"
 _CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
@@ -26,17 +29,25 @@ _OTHER_OUTPUTS = (_CONFIG, _METRICS, "metrics.superseded.jsonl", "trace-step-*.j
 
 
 def claim(folder: Path, world: World) -> None:
-    """Marks the folder as a run's, unless the names that a job writes to are someone else's files."""
+    """Marks the folder as a run's."""
+    if not _is_marked(folder):
+        require_ours(folder)
+        _write_versions(folder, world)
+
+
+def require_ours(folder: Path) -> None:
+    """Raises if the names that a job writes to are someone else's files."""
     if _is_marked(folder):
         return
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"cannot write into run.dir {folder}: it is not a folder")
     resumable = any((checkpoint / MANIFEST).exists() for checkpoint in list_checkpoints(folder))
     for pattern in (_VERSIONS,) if resumable else (_VERSIONS, *_OTHER_OUTPUTS):
         if theirs := next((path for path in folder.glob(pattern) if path.is_dir() or path.stat().st_size), None):
             raise ValueError(
-                f"the job would write over {theirs}, which no job of moe_layer wrote: move it, or choose another "
-                "run.dir"
+                f"the job would write over {theirs}, which no job of moe_layer wrote. Move it, or add "
+                + as_arguments({"run.dir": unused_beside(folder)})
             )
-    _write_versions(folder, world)
 
 
 def record(folder: Path, config: Config, world: World, *, resuming: bool) -> None:

@@ -1,12 +1,12 @@
 """Keeps a second job out of `run.dir`, and finds out whether all nodes see the same one."""
 
-import fcntl
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from moe_layer.train.errors import JobError
 from moe_layer.train.launch.world import World
@@ -17,34 +17,35 @@ _SIGHT_WAIT_SECONDS = 90  # NFS may remember for a minute that a folder was not 
 
 @contextmanager
 def locked(folder: Path, world: World) -> Iterator[list[str]]:
-    """Gives a warning if the lock protects less than it should.
+    """Holds the folder's lock on rank 0, and gives a warning if the file system cannot keep a second job out.
 
-    Rank 0 holds it. The system releases it however the process ends, so none is ever stale.
+    The system releases the lock however the process ends, so none is ever stale.
     """
-    path = folder / ".lock"
 
     def acquire() -> str | None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(path, "ab"))  # noqa: SIM115
+            (folder / ".lock").touch()
         except OSError as error:
             raise ValueError(f"cannot write into run.dir {folder}: {error}") from error
         try:
-            if not _lock(file, _LOCK_WAIT_SECONDS):
-                raise ValueError(f"run.dir {folder} is in use by another job: stop it, or choose another")
-        except OSError as error:
-            return f"cannot lock files ({error.strerror})"
+            stack.enter_context(_lock(folder, _LOCK_WAIT_SECONDS))
+        except Timeout:
+            raise ValueError(f"run.dir {folder} is in use by another job: stop it, or choose another") from None
+        except (OSError, NotImplementedError):
+            return "cannot lock files"
         return None
 
     with ExitStack() as stack:
         flaw = world.ask_first_rank(acquire)
-        if flaw is None and world.any(world.rank != 0 and _can_lock_too(path)):
+        if flaw is None and world.any(world.rank != 0 and _can_lock_too(folder)):
             flaw = "keeps its locks to one node"
-        yield [f"Warning: the file system of {folder} {flaw}, so a second job there would not be refused"] * bool(flaw)
+        warning = f"Warning: the file system of {folder} {flaw}, so a second job there would not be refused"
+        yield [warning] if flaw else []
 
 
 def require_shared(folder: Path, world: World) -> None:
-    """Or the first save would be the one to find out."""
+    """Raises unless every rank sees `folder`, so that the job fails now and not at its first save."""
 
     def leave_mark() -> Path:
         mark = folder / f".seen-by-all-{uuid.uuid4().hex}"
@@ -63,22 +64,15 @@ def require_shared(folder: Path, world: World) -> None:
         )
 
 
-def _lock(file: BinaryIO, wait_seconds: float) -> bool:
-    deadline = time.monotonic() + wait_seconds
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.05)
-        else:
-            return True
+def _lock(folder: Path, wait_seconds: float) -> BaseFileLock:
+    return FileLock(folder / ".lock", timeout=wait_seconds, fallback_to_soft=False)
 
 
-def _can_lock_too(path: Path) -> bool:
+def _can_lock_too(folder: Path) -> bool:
+    if not (folder / ".lock").exists():  # This node does not see the folder, and must not make it.
+        return False
     try:
-        with open(path, "r+b") as file:
-            return _lock(file, 0)
-    except OSError:  # this node does not see the file
+        with _lock(folder, 0):
+            return True
+    except (OSError, NotImplementedError):  # Timeout is an OSError.
         return False

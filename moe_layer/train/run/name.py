@@ -1,73 +1,61 @@
-"""The default `run.dir`: the same settings find the same folder in every release, and other settings do not."""
+"""The default `run.dir`. Settings that would train the same model find the same folder, in every release."""
 
 import hashlib
+import itertools
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from moe_layer.train.settings.config import Config
+from moe_layer.train.migrations import earlier_identities
+from moe_layer.train.settings.command import Command
+from moe_layer.train.settings.config import DEFAULTS, Tree, by_key, tree_of
 
-Settings = dict[str, dict[str, Any]]  # by section and key
-
-# The first release took the digest of all its settings, so finding its runs takes the list of them. It never changes.
-_FIRST_KEYS = {
-    "model": "name architecture config pretrained upcycle upcycle_noise",
-    "moe": "hidden_size intermediate_size num_experts top_k score score_before_topk renormalize routing_scale pre_mul "
-    "num_groups top_groups router_bias selection_bias jitter skip_padding capacity_factor aux_loss_weight "
-    "aux_loss_scope z_loss_weight bias_update_rate activation activation_limit expert_bias transposed interleaved "
-    "shared_intermediate_size shared_expert_gate init_std backend fp8",
-    "lora": "rank alpha dropout modules adapter",
-    "engine": "name zero_stage config",
-    "parallel": "ep max_rows timeout",
-    "train": "steps seq_len global_batch_size micro_batch_size precision device seed activation_checkpointing compile "
-    "loss eval_every max_skipped_steps profile_step",
-    "optimizer": "lr betas eps weight_decay max_grad_norm schedule warmup_steps schedule_steps decay_fraction "
-    "final_lr_fraction",
-    "data": "path dataset subset split column document encoding tokenizer chat_template eval_path eval_fraction "
-    "eval_sequences cache_dir",
-    "checkpoint": "every keep allow_changes",
-    "run": "dir",
-    "wandb": "mode project entity name group tags",
-}
+# These say how a run is carried out and watched, and not what it learns, so they never choose another run.
+_HOW_TO_RUN = (
+    *("checkpoint.", "wandb.", "run.tensorboard", "data.cache_dir", "moe.backend", "optimizer.offload"),
+    *("parallel.ep", "parallel.cp", "parallel.dispatch", "parallel.rebalance_every"),
+    *("parallel.timeout", "parallel.start_timeout"),
+    *("train.micro_batch_size", "train.fallback_micro_batch_size", "train.device", "train.loss"),
+    *("train.recompute", "train.activation_checkpointing", "train.reduce_once", "train.compile", "train.cuda_graphs"),
+    *("train.eval_every", "train.samples", "train.sample_tokens", "train.max_skipped_steps", "train.profile_step"),
+)
+HOW_TO_RUN = frozenset(key for key in DEFAULTS if key in _HOW_TO_RUN or f"{key.split('.')[0]}." in _HOW_TO_RUN)
 
 
-def folder_of(config: Config) -> Path:
+def folder_of(command: Command) -> Path:
     """`run.dir`, or else runs/MODEL-DIGEST. The digest leaves out what is at its default, so a new key moves no run."""
+    config = command.for_a_new_run()
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
-    model = re.sub(r"[^\w.-]+", "-", Path(config.model.name or config.model.architecture or "").name) or "run"
-    folders = [Path("runs", f"{model}-{_digest(each)}") for each in (_changed(config), *_as_first_released(config))]
-    return next((folder for folder in folders if folder.is_dir()), folders[0])
+    if config.run.branch_from is not None:
+        return _of_a_branch(command, Path(config.run.branch_from))
+    model = _file_name(config.model.name or config.model.architecture or "")
+    settings = {key: value for key, value in by_key(config).items() if value != DEFAULTS[key] and key not in HOW_TO_RUN}
+    own = Path("runs", f"{model}-{_digest(tree_of(settings))}")
+    if own.is_dir() or not (others := {path.name for path in own.parent.glob(f"{model}-*")}):
+        return own
+    earlier = (f"{model}-{_digest(each)}" for each in earlier_identities(command, HOW_TO_RUN))
+    return next((own.with_name(name) for name in earlier if name in others), own)
 
 
-def _digest(settings: Settings) -> str:
+def unused_beside(folder: Path) -> Path:
+    """A name for another run that a message can suggest."""
+    names = (Path(f"{folder.absolute() if folder.name in ('', '..') else folder}-{n}") for n in itertools.count(2))
+    return next(name for name in names if not name.exists())
+
+
+def _of_a_branch(command: Command, trunk: Path) -> Path:
+    """Whatever is not typed is the trunk's, so a typed value counts even where it is the default."""
+    typed = {key: value for key, value in command.typed_values().items() if key not in HOW_TO_RUN}
+    presets = {group: preset.name for group, preset in command.presets.items()}
+    run = trunk.parents[1] if trunk.parent.name == "checkpoints" else trunk
+    digest = _digest(typed | presets | {"run.branch_from": str(trunk)})
+    return Path("runs", f"{_file_name(str(run))}-branch-{digest}")
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", Path(name).name) or "run"
+
+
+def _digest(settings: Tree) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def _changed(config: Config) -> Settings:
-    defaults = asdict(Config())
-    return {
-        section: changed
-        for section, values in asdict(config).items()
-        if (changed := {key: value for key, value in values.items() if value != defaults[section][key]})
-    }
-
-
-def _as_first_released(config: Config) -> list[Settings]:
-    """What the first release may have made of the same command: nothing, if the command sets a newer key."""
-    given = {f"{section}.{key}" for section, values in _changed(config).items() for key in values}
-    known = {f"{section}.{key}" for section, keys in _FIRST_KEYS.items() for key in keys.split()}
-    fallback = config.train.fallback_micro_batch_size
-    if given - known - {"train.fallback_micro_batch_size"} or fallback not in (None, 1):
-        return []
-    now = asdict(config)
-    settings = {section: {key: now[section][key] for key in keys.split()} for section, keys in _FIRST_KEYS.items()}
-    train = settings["train"]
-    # Where a preset now has a fallback of 1, it set micro_batch_size=1, and, if it built a model, checkpointing.
-    train["compile"] = bool(train["compile"])
-    if train["activation_checkpointing"] is None:
-        train["activation_checkpointing"] = fallback == 1 and config.model.architecture is not None
-    sizes = (fallback, None) if train["micro_batch_size"] is None else (train["micro_batch_size"],)
-    return [settings | {"train": train | {"micro_batch_size": size}} for size in sizes]

@@ -1,118 +1,108 @@
-"""From the command line to a `Config`, through Hydra."""
+"""From the command line to a `Command`, through Hydra."""
 
+import argparse
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import cast, get_type_hints
+from dataclasses import fields
+from typing import cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from moe_layer.train.errors import JobError
-from moe_layer.train.settings.config import DEFAULTS, Config, no_such_setting
+from moe_layer.train.settings.checks import no_such_setting
+from moe_layer.train.settings.command import Command, Preset
+from moe_layer.train.settings.config import DEFAULTS, Config, config_from
+from moe_layer.train.settings.files import CONF, ConfigFile, UserFolders, files_in_use, presets
+from moe_layer.train.settings.values import for_hydra, is_in_a_dict, literal
 
-_PACKAGE = Path(__file__).resolve().parents[2]
-_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
-_TYPES = {
-    f"{section}.{name}": kind
-    for section, schema in get_type_hints(Config).items()
-    for name, kind in get_type_hints(schema).items()
-}
-_PATH_OR_PATHS = ("data.path", "data.eval_path")
 # Hydra would give each rank a folder and a log under outputs/. The job has one folder, run.dir. These are not in
 # conf/config.yaml because --config-path replaces that file.
 _NO_OUTPUT = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
 
-ConfigStore.instance().store(name="moe_layer_schema", node=Config)
+
+def _schema() -> DictConfig:
+    """OmegaConf would refuse to merge anything into the nodes of frozen dataclasses."""
+    schema = OmegaConf.structured(Config)
+    for node in (schema, *(schema[section.name] for section in fields(Config))):
+        OmegaConf.set_readonly(node, None)
+    return schema
 
 
-def parse(arguments: Sequence[str]) -> Config | None:
+ConfigStore.instance().store(name="moe_layer_schema", node=_schema())
+
+
+def parse(arguments: Sequence[str]) -> Command | None:
     """None if the arguments only ask for something to be printed, as `--cfg job` does."""
-    trees: list[DictConfig] = []
+    options, words = _own_flags(arguments)
+    # Hydra's parser does not take overrides and flags mixed. Of a key that is typed twice, the last value holds.
+    flags = [word for word in words if not is_override(word)]
+    overrides = [word.partition("=")[::2] for word in words if is_override(word)]
+    overrides = [(key, value) for at, (key, value) in enumerate(overrides) if key not in dict(overrides[at + 1 :])]
+    composed: list[tuple[DictConfig, list[ConfigFile]]] = []
 
-    @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
+    @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def collect(tree: DictConfig) -> None:
-        trees.append(tree)
+        composed.append((tree, files_in_use()))
 
-    try:
-        with _command_line([*_NO_OUTPUT, *_for_hydra(arguments)]):
-            collect()
-        if not trees:
-            return None
-        # Checked against the schema again, because `+typo=1` gets past Hydra.
-        plain = cast(dict, OmegaConf.to_container(trees[0], throw_on_missing=True))
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
-    except (HydraException, OmegaConfBaseException, MissingConfigException, YAMLError, ValueError) as error:
-        raise JobError(_explain(error)) from error
-    # Only here can the user's train.steps be told from a preset's, which train.epochs replaces.
-    if config.train.epochs is not None and config.train.steps and any(w.startswith("train.steps=") for w in arguments):
-        raise JobError("train.steps and train.epochs both say how long to train: set one, or train.epochs=null")
-    return config
-
-
-def presets() -> list[str]:
-    return sorted(file.stem for file in (_CONF / "model").glob("*.yaml"))
+    with UserFolders(options.config_path, options.config_dir, options.config_name) as folders:
+        try:
+            translated = [each for key, value in overrides for each in _translated(key, value, folders)]
+            with _command_line([*_NO_OUTPUT, *translated, *folders.flags, *flags]):
+                collect()
+            if not composed:
+                return None
+            tree, files = composed[0]
+            # Checked against the schema again, because `+typo=1` gets past Hydra.
+            plain = cast(dict, OmegaConf.to_container(tree, throw_on_missing=True))
+            merged = OmegaConf.to_container(OmegaConf.merge(_schema(), plain), resolve=True)
+        except (HydraException, OmegaConfBaseException, MissingConfigException, YAMLError, ValueError) as error:
+            raise JobError(folders.as_named(_explain(error))) from error
+    keys = [each.partition("=")[0].lstrip("+~") for each in translated]
+    return _command(config_from(cast(dict, merged)), keys, files)
 
 
-def _for_hydra(arguments: Sequence[str]) -> Iterator[str]:
-    """Overrides first and then flags, since Hydra's parser does not take them mixed."""
-    flags: list[str] = []
-    overrides: list[str] = []
-    words = iter(arguments)
-    for word in words:
-        if re.match(r"--local[-_]rank(=|$)", word):  # from DeepSpeed's launcher, which sets LOCAL_RANK too
-            if "=" not in word:
-                next(words, None)
-        elif word in ("-m", "--multirun"):
-            raise JobError("--multirun is not supported: start one job for each setting")
-        else:
-            (overrides if "=" in word and not word.startswith("-") else flags).append(word)
-
-    for override in overrides:
-        key, _, value = override.partition("=")
-        if key == "model" and not _is_preset(value, flags):
-            yield from ("model=pretrained", f"model.name={_literal(value)}")
-        elif key.startswith(("model.config.", "engine.config.")):
-            yield f"++{override}"
-        else:
-            yield f"{key}={_as_typed(key.lstrip('+'), value)}"
-    yield from flags
+def is_override(word: str) -> bool:
+    return "=" in word and not word.startswith("-")
 
 
-def _is_preset(value: str, flags: list[str]) -> bool:
-    """Anything else is a hub name, which has a slash, or a folder."""
-    folders = [Path(flag.rpartition("=")[2]) for flag in flags]  # --config-dir is among them
-    if value in presets() or any((folder / "model" / f"{value}.yaml").is_file() for folder in folders):
-        return True
-    if "/" not in value and not os.path.isdir(value):
-        raise JobError(f"model must be a hub name, a folder or one of {', '.join(presets())}, got {value!r}")
-    return False
+def _own_flags(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("train.py", add_help=False, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank")  # from DeepSpeed's launcher, which sets LOCAL_RANK too
+    for name in ("path", "dir", "name"):
+        parser.add_argument(f"--config-{name}")
+    # These are spelt out here, because argparse would take Hydra's -c for an abbreviation of them.
+    short = {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
+    split = [word.partition("=") for word in arguments]
+    return parser.parse_known_args([short.get(flag, flag) + equals + value for flag, equals, value in split])
 
 
-def _as_typed(key: str, value: str) -> str:
-    """Hydra's grammar would make numbers of 3.10 and 1e-4, and choke on the commas and accents of file names."""
-    is_list = value.startswith("[") and value.endswith("]")
-    if key in _PATH_OR_PATHS and (not is_list or os.path.exists(value)):
-        return _literal(value)
-    if is_list and (key in _PATH_OR_PATHS or _TYPES.get(key) == list[str]):
-        items = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,\s][^,]*)""", value[1:-1])
-        return f"[{','.join(_literal(item.strip()) for item in items)}]"
-    is_text = _TYPES.get(key) in (str, str | None) and key != "wandb.mode"  # which also takes false
-    return _literal(value) if is_text else value
+def _translated(key: str, value: str, folders: UserFolders) -> list[str]:
+    if key == "model" and value not in presets() and not folders.has_preset("model", value):
+        if "/" not in value and not os.path.isdir(value):  # A hub name has a slash.
+            raise JobError(f"model must be a hub name, a folder or one of {', '.join(presets())}, got {value!r}")
+        return ["model=pretrained", f"model.name={literal(value)}"]
+    name = key.lstrip("+")
+    return [f"{'++' + name if is_in_a_dict(name) else key}={for_hydra(name, value)}"]
 
 
-def _literal(value: str) -> str:
-    if value == "null" or value.startswith(("'", '"')):
-        return value
-    return QuotedString(value, Quote.single).with_quotes()
+def _command(config: Config, keys: list[str], files: list[ConfigFile]) -> Command:
+    typed = [key for file in files if file.is_users for key in file.keys]
+    typed += [key for key in keys if "." in key and not key.startswith("hydra.")]
+    chosen = {}
+    for group, name in (file.name.split("/") for file in files if file.is_choice and not file.is_users):
+        if group in keys or any(file.is_users for file in files if file.is_primary):
+            own = (key for file in files if file.name.startswith(f"{group}/") for key in file.keys)
+            chosen[group] = Preset(name, tuple(key for key in own if key.startswith(f"{group}.")))
+    if "train.steps" in keys and "train.epochs" in typed and config.train.steps and config.train.epochs is not None:
+        raise JobError("train.steps and train.epochs both say how long to train: remove one, or add train.epochs=null")
+    return Command(config, tuple(dict.fromkeys(typed)), chosen)
 
 
 @contextmanager

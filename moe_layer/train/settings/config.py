@@ -1,30 +1,34 @@
 """The typed schema of a job, with its defaults. `docs/training.md` describes each key."""
 
-import difflib
-from collections.abc import Collection
+import copy
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import Annotated, Any
 
-from moe_layer.core.checks import require, require_int
-from moe_layer.core.constraints import FRACTION, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_least, check_fields, one_of, rule
+from moe_layer.core.checks import require
+from moe_layer.core.constraints import FRACTION, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_least, one_of, rule
 from moe_layer.core.formats import FORMATS
 from moe_layer.core.moments import LARGEST_BETAS
-from moe_layer.lora.adding import check_settings
 from moe_layer.nn.config import MoEConfig
 from moe_layer.train.data.config import DataConfig
 from moe_layer.train.monitor.config import WandbConfig
 
+Tree = dict[str, Any]  # settings by section and name, as `asdict` gives them and JSON stores them
+
 _BETAS = rule("two numbers in [0, 1)", lambda pair: len(pair) == 2 and all(0 <= beta < 1 for beta in pair))
+_STEPS_OR_FRACTION = rule("whole steps, or a fraction below 1", lambda x: 0 <= x < 1 or (x > 0 and x % 1 == 0))
 
 # Every field of MoEConfig, where None means "as the model has it".
 MoEOverrides: Any = make_dataclass(
     "MoEOverrides",
     [(each.name, each.type | None, None) for each in fields(MoEConfig)],  # type: ignore[operator]
     namespace={"__module__": __name__},
+    frozen=True,
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     name: Annotated[str | None, NOT_EMPTY] = None  # a hub name, a transformers folder, or another run or its checkpoint
     architecture: str | None = None  # without a name: a model type of transformers, such as qwen3_moe
@@ -38,23 +42,24 @@ class ModelConfig:
         return self.name is not None and self.pretrained
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraConfig:
     rank: int | None = None  # None: that of `adapter`, or of the run that model.name is; otherwise all weights train
     alpha: float | None = None  # None: the rank
     dropout: float = 0.0
     modules: list[str] = field(default_factory=list)  # linear layers that get PEFT's adapters, beside the experts
+    experts: bool = True  # False leaves the routed experts frozen, and adapts `modules` alone
     adapter: Annotated[str | None, NOT_EMPTY] = None  # a PEFT folder to start from
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineConfig:
     name: Annotated[str, one_of("fsdp", "deepspeed")] = "fsdp"
     zero_stage: int | None = None  # DeepSpeed's
     config: dict[str, Any] = field(default_factory=dict)  # further keys of DeepSpeed's own config
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
     ep: Annotated[int, at_least(1)] = 1
     max_rows: Annotated[int | None, at_least(1)] = None  # that a rank accepts in one layer; None: dropless
@@ -64,11 +69,12 @@ class ParallelConfig:
     start_timeout: Annotated[float, POSITIVE] = 21600.0  # before that, when a rank may be downloading or tokenising
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainConfig:
     steps: Annotated[int, at_least(0)] = 200  # 0: only evaluate
     epochs: Annotated[float | None, POSITIVE] = None  # passes over the data, in the place of steps
     seq_len: Annotated[int, at_least(1)] = 128
+    max_seq_len: Annotated[int | None, at_least(1)] = None  # up to which seq_len doubles until the conversations fit
     global_batch_size: Annotated[int, at_least(1)] = 16  # sequences
     micro_batch_size: Annotated[int | None, at_least(1)] = None  # sequences; None: chosen to fit the GPU
     fallback_micro_batch_size: Annotated[int | None, at_least(1)] = None  # if it cannot be; None: a rank's whole share
@@ -82,24 +88,17 @@ class TrainConfig:
     cuda_graphs: bool | None = None  # None: on a GPU, where the job allows it
     loss: Annotated[str, one_of("fused", "logits")] = "fused"  # "logits": the model's head and torch's cross-entropy
     eval_every: Annotated[int, at_least(0)] = 100  # and at the last step; 0: never
+    samples: list[str] = field(default_factory=list)  # prompts that the model continues at each evaluation
+    sample_tokens: Annotated[int, at_least(1)] = 64  # the most that a sample may have
     max_skipped_steps: Annotated[int, at_least(1)] = 10  # in a row, for non-finite gradients
     freeze: list[str] = field(default_factory=list)  # patterns of parameters that do not train, such as "routers"
     profile_step: Annotated[int | None, at_least(1)] = None
 
     def asked_recompute(self) -> str | None:
-        """What `recompute` and `activation_checkpointing` say between them."""
-        if self.activation_checkpointing is None:
-            return self.recompute
-        implied = "all" if self.activation_checkpointing else "none"
-        if self.recompute not in (None, implied):
-            raise ValueError(
-                f"train.activation_checkpointing={str(self.activation_checkpointing).lower()} means "
-                f"train.recompute={implied}, not {self.recompute}: set one of them, and the other to null"
-            )
-        return implied
+        return self.recompute
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimizerConfig:
     name: Annotated[str, one_of("adamw", "muon")] = "adamw"
     lr: Annotated[float, NOT_NEGATIVE] = 3e-4
@@ -108,7 +107,7 @@ class OptimizerConfig:
     weight_decay: Annotated[float, NOT_NEGATIVE] = 0.1
     max_grad_norm: Annotated[float | None, POSITIVE] = 1.0
     schedule: Annotated[str, one_of("cosine", "wsd", "constant")] = "cosine"
-    warmup_steps: Annotated[int, at_least(0)] = 20
+    warmup_steps: Annotated[int | float, _STEPS_OR_FRACTION] = 20  # below 1, a fraction of the schedule
     schedule_steps: Annotated[int | None, at_least(1)] = None  # where the decay ends; None: train.steps
     decay_fraction: Annotated[float, FRACTION] = 0.2  # the share of the schedule over which WSD decays
     final_lr_fraction: Annotated[float, FRACTION] = 0.1
@@ -126,21 +125,49 @@ class OptimizerConfig:
         require(within, "optimizer.betas", f"at most {list(LARGEST_BETAS)} for optimizer.precision=lean", self.betas)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: Annotated[int, at_least(0)] = 100  # and at the last step; 0: never
     keep: Annotated[int, at_least(1)] = 2
+    keep_every: Annotated[int, at_least(0)] = 0  # steps between milestones, which are never deleted; 0: none
     allow_changes: list[str] = field(default_factory=list)  # keys that may differ from the checkpoint's, or "data"
     require_room: bool = True  # refuse a job whose checkpoints would not fit on the disk or in host memory
     exportable: bool | None = None  # refuse a job that could not be exported; None: if it starts from trained weights
 
+    @property
+    def saves(self) -> bool:
+        """Without being told to by a signal."""
+        return self.every > 0 or self.keep_every > 0
 
-@dataclass
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every > 0 and step % self.keep_every == 0
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        if not self.saves:
+            return False
+        return step == last_step or self.is_milestone(step) or (self.every > 0 and step % self.every == 0)
+
+    def most_on_disk(self, first_step: int, last_step: int) -> int:
+        """How many checkpoints of these steps exist at once. An old one is deleted only when the new one is whole."""
+
+        def multiples(of: int) -> int:
+            return of and last_step // of - (first_step - 1) // of
+
+        if not self.saves:
+            return 0
+        others = multiples(self.every) - multiples(math.lcm(self.every, self.keep_every))
+        others += not self.is_due(last_step, last_step + 1)
+        return multiples(self.keep_every) + min(others, self.keep + 1)
+
+
+@dataclass(frozen=True)
 class RunConfig:
     dir: Annotated[str | None, NOT_EMPTY] = None  # None: a folder under runs/ that is named for the settings
+    branch_from: Annotated[str | None, NOT_EMPTY] = None  # a checkpoint, or a run, that this run starts as a copy of
+    tensorboard: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     moe: MoEOverrides = field(default_factory=MoEOverrides)
@@ -159,7 +186,7 @@ def moe_overrides(config: Config) -> dict[str, Any]:
     return {key: value for key, value in asdict(config.moe).items() if value is not None}
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """{"train": {"steps": 3}} as {"train.steps": 3}."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
@@ -167,52 +194,39 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-DEFAULTS = flatten(asdict(Config()))
+def config_from(tree: Tree) -> Config:
+    """The inverse of `asdict`. A key that `tree` lacks is at its default."""
+    return Config(**{section.name: section.type(**tree.get(section.name, {})) for section in fields(Config)})  # type: ignore[operator]
 
 
-def no_such_setting(key: str, known: Collection[str] = DEFAULTS) -> str:
-    close = difflib.get_close_matches(key, known, n=1, cutoff=0.55)
-    return f"there is no setting {key}; " + (f"did you mean {close[0]}?" if close else "--cfg job lists them")
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy with other values under some dotted keys, as in `changed(config, {"train.steps": 3})`."""
+    return config_from(tree_of(values, over=asdict(config)))
+
+
+def tree_of(values: Mapping[str, Any], over: Tree | None = None) -> Tree:
+    """The inverse of `flatten`. It writes into `over`, if that is given."""
+    tree = {} if over is None else over
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        node = tree
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[name] = copy.deepcopy(value)
+    return tree
+
+
+def by_key(config: Config) -> dict[str, Any]:
+    """Each setting under SECTION.NAME. Unlike `flatten`, this leaves a dict such as `model.config` whole."""
+    return {f"{section}.{name}": value for section, values in asdict(config).items() for name, value in values.items()}
+
+
+DEFAULTS = by_key(Config())
 
 
 def check(config: Config, world_size: int) -> None:
-    """Everything that can be refused before a model or a file is opened."""
-    for section in fields(config):
-        check_fields(getattr(config, section.name), prefix=f"{section.name}.")
-    for name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):  # which shape the transformers config
-        if (size := getattr(config.moe, name)) is not None:
-            require_int(f"moe.{name}", size, 1)
-    changeable = {*DEFAULTS, *flatten(asdict(config)), "data"}
-    if unknown := [key for key in config.checkpoint.allow_changes if key not in changeable]:
-        raise ValueError(f"checkpoint.allow_changes: {no_such_setting(unknown[0], changeable)}")
+    from moe_layer.train.settings import checks
 
-    train, model, ep = config.train, config.model, config.parallel.ep
-    train.asked_recompute()
-    require(world_size % ep == 0, "parallel.ep", f"a divisor of the number of ranks ({world_size})", ep)
-    unit = world_size * (train.micro_batch_size or 1)
-    expected = f"a multiple of ranks × train.micro_batch_size ({world_size} × {train.micro_batch_size or 1})"
-    require(train.global_batch_size % unit == 0, "train.global_batch_size", expected, train.global_batch_size)
-    if config.parallel.max_rows is not None and ep == 1:
-        raise ValueError("parallel.max_rows bounds the rows that travel, so it needs parallel.ep above 1")
-    if config.parallel.max_rows is not None and config.parallel.dispatch == "fixed":
-        raise ValueError("parallel.max_rows needs parallel.dispatch=counted: fixed dispatch has room for every token")
-    if config.parallel.rebalance_every and ep == 1:
-        raise ValueError("parallel.rebalance_every moves experts between ranks, so it needs parallel.ep above 1")
-    if (model.name is None) == (model.architecture is None):
-        raise ValueError(
-            "set exactly one of model.name and model.architecture; model=NAME picks a hub name or a folder"
-        )
-    if model.upcycle and (config.moe.num_experts is None or config.moe.top_k is None):
-        raise ValueError("model.upcycle=true needs moe.num_experts and moe.top_k")
-    if model.upcycle_noise and not model.upcycle:
-        raise ValueError("model.upcycle_noise needs model.upcycle=true")
-    if config.engine.name == "fsdp" and (config.engine.zero_stage is not None or config.engine.config):
-        raise ValueError("engine.zero_stage and engine.config need engine=deepspeed")
-    if config.engine.name == "deepspeed":
-        require(not train.reduce_once, "engine", "fsdp for train.reduce_once=true", config.engine.name)
-        require_int("engine.zero_stage", config.engine.zero_stage, 0)
-    lora = config.lora
-    check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")
-    config.optimizer.check(config.engine.name)
-    config.data.check()
-    config.wandb.check()
+    checks.check(config, world_size)

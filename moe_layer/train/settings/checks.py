@@ -1,0 +1,76 @@
+"""What can be refused from the settings alone, before a model or a file is opened."""
+
+import difflib
+from collections.abc import Collection
+from dataclasses import asdict, fields
+
+from moe_layer.core.checks import require, require_int
+from moe_layer.core.constraints import check_fields
+from moe_layer.lora.adding import check_settings
+from moe_layer.train.settings.config import DEFAULTS, Config, flatten
+
+_ALIKE = 0.65  # by difflib's measure, from which a name is worth suggesting
+# Words that other trainers have, for which the nearest spelling among ours means something else.
+_OTHERS_WORDS = dict.fromkeys(("data.weight", "data.weights"), "data.mix.NAME.weight")
+
+
+def no_such_setting(key: str, known: Collection[str] = DEFAULTS) -> str:
+    meant = _OTHERS_WORDS.get(key) or _nearest(key, known)
+    return f"there is no setting {key}; " + (f"did you mean {meant}?" if meant else "--cfg job lists them")
+
+
+def _nearest(key: str, known: Collection[str]) -> str | None:
+    """Sections and names are compared apart, since a shared section would make any two of its keys look alike."""
+
+    def likeness(first: str, second: str) -> float:
+        return difflib.SequenceMatcher(None, first, second).ratio()
+
+    def score(candidate: str) -> tuple[float, float]:
+        name, theirs = key.rpartition(".")[2], candidate.rpartition(".")[2]
+        return max(likeness(name, theirs), _ALIKE * (name in theirs.split("_"))), likeness(key, candidate)
+
+    if "." not in key and (section := difflib.get_close_matches(key, [each.name for each in fields(Config)], 1, 0.8)):
+        return section[0]
+    best = max(known, key=score)
+    return best if score(best)[0] >= _ALIKE else None
+
+
+def check(config: Config, world_size: int) -> None:
+    for section in fields(config):
+        check_fields(getattr(config, section.name), prefix=f"{section.name}.")
+    for name in ("hidden_size", "intermediate_size", "num_experts", "top_k"):  # which shape the transformers config
+        if (size := getattr(config.moe, name)) is not None:
+            require_int(f"moe.{name}", size, 1)
+    changeable = {*DEFAULTS, *flatten(asdict(config)), "data"}
+    if unknown := [key for key in config.checkpoint.allow_changes if key not in changeable]:
+        raise ValueError(f"checkpoint.allow_changes: {no_such_setting(unknown[0], changeable)}")
+
+    train, model, ep = config.train, config.model, config.parallel.ep
+    require(world_size % ep == 0, "parallel.ep", f"a divisor of the number of ranks ({world_size})", ep)
+    unit = world_size * (train.micro_batch_size or 1)
+    expected = f"a multiple of ranks × train.micro_batch_size ({world_size} × {train.micro_batch_size or 1})"
+    require(train.global_batch_size % unit == 0, "train.global_batch_size", expected, train.global_batch_size)
+    if config.parallel.max_rows is not None and ep == 1:
+        raise ValueError("parallel.max_rows bounds the rows that travel, so it needs parallel.ep above 1")
+    if config.parallel.max_rows is not None and config.parallel.dispatch == "fixed":
+        raise ValueError("parallel.max_rows needs parallel.dispatch=counted: fixed dispatch has room for every token")
+    if config.parallel.rebalance_every and ep == 1:
+        raise ValueError("parallel.rebalance_every moves experts between ranks, so it needs parallel.ep above 1")
+    if (model.name is None) == (model.architecture is None):
+        raise ValueError(
+            "set exactly one of model.name and model.architecture; model=NAME picks a hub name or a folder"
+        )
+    if model.upcycle and (config.moe.num_experts is None or config.moe.top_k is None):
+        raise ValueError("model.upcycle=true needs moe.num_experts and moe.top_k")
+    if model.upcycle_noise and not model.upcycle:
+        raise ValueError("model.upcycle_noise needs model.upcycle=true")
+    if config.engine.name == "fsdp" and (config.engine.zero_stage is not None or config.engine.config):
+        raise ValueError("engine.zero_stage and engine.config need engine=deepspeed")
+    if config.engine.name == "deepspeed":
+        require(not train.reduce_once, "engine", "fsdp for train.reduce_once=true", config.engine.name)
+        require_int("engine.zero_stage", config.engine.zero_stage, 0)
+    lora = config.lora
+    check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")
+    config.optimizer.check(config.engine.name)
+    config.data.check()
+    config.wandb.check()
