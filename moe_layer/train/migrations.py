@@ -62,6 +62,8 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     step, fixed, config = manifest["step"], manifest["fixed"], copy.deepcopy(manifest["config"])
     config["data"].setdefault("overlong", _OLD_DEFAULTS["data.overlong"])
+    if config["engine"]["name"] == "deepspeed" and config["engine"]["zero_stage"]:
+        config["engine"]["groups_version"] = 1
     # These releases recorded the job's choices as if they had been typed. Only `fixed` tells which of moe.* were.
     asked = copy.deepcopy(config)
     asked["moe"] = {name: fixed.get(f"moe.{name}") for name in _FIRST_KEYS["moe"].split()}

@@ -31,7 +31,9 @@ def fixed_settings(config: Config, ranks: int, fingerprint: str | None) -> dict[
     settings = flatten(asdict(config))
     fixed = {key: value for key, value in settings.items() if key.startswith(_FIXED) and key not in HOW_TO_RUN}
     if config.engine.name == "deepspeed":
-        layout = ("parallel.ep", "engine.zero_stage", "train.precision")
+        layout = ("parallel.ep", "engine.zero_stage", "train.precision", "engine.groups_version")
+        groups = [(name, (group or {}).get("match")) for name, group in config.optimizer.groups.items()]
+        fixed["layout.optimizer.groups"] = groups  # ZeRO stores each group as one tensor.
         fixed |= {f"layout.{key}": settings[key] for key in layout} | {"layout.ranks": ranks}
     return {key: value for key, value in (fixed | {_DATA: fingerprint}).items() if value is not None}
 

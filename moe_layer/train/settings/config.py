@@ -57,6 +57,7 @@ class EngineConfig:
     name: Annotated[str, one_of("fsdp", "deepspeed")] = "fsdp"
     zero_stage: int | None = None  # DeepSpeed's
     config: dict[str, Any] = field(default_factory=dict)  # further keys of DeepSpeed's own config
+    groups_version: int = 2  # of the rule that groups parameters. ZeRO stores a group as one tensor, so a run keeps it
 
 
 @dataclass(frozen=True)
