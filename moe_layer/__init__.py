@@ -7,6 +7,7 @@ R rows in expert order (one per live token-expert pair), EP ranks that share one
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moe_layer import trainer_hooks
 from moe_layer.core.types import Adapter, Permutation, Routing
 from moe_layer.nn.balance import routing_stats, update_balance, with_aux_loss
 from moe_layer.nn.config import MoEConfig
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from moe_layer.ops.attention.softmax import packed_attention
     from moe_layer.ops.loss import linear_cross_entropy, linear_log_probs
     from moe_layer.parallel import clip_grad_norm_, parallelize
+    from moe_layer.step import Step
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "MoELayer",
     "Permutation",
     "Routing",
+    "Step",
     "add_lora",
     "clip_grad_norm_",
     "fused_experts",
@@ -54,6 +57,7 @@ _LAZY_NAMES = {
     "linear_log_probs": "ops.loss",
     "packed_attention": "ops.attention.softmax",
     "add_lora": "lora",
+    "Step": "step",
 }
 _LAZY_MODULES = ("deepspeed", "hf", "lora", "optim", "parallel")
 
@@ -64,3 +68,6 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+trainer_hooks.install()

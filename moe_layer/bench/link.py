@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from moe_layer.bench.mirror import NODE_LINK
-from moe_layer.parallel.dispatch.connect import EXCHANGE_SMS
+from moe_layer.parallel.groups import COLLECTIVE_SMS
 from moe_layer.parallel.wire import Arrival
 
 _BLOCK, _LOCAL_BLOCK = 32768, 2048
@@ -17,7 +17,7 @@ _WARPS = 32  # so that no GEMM fits on the SM beside it, as with NCCL's kernels
 class ModelledLink:
     """Transfers take turns, as they would on one link. Each really reads and writes its bytes."""
 
-    sms = EXCHANGE_SMS
+    sms = COLLECTIVE_SMS
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device, priority=-1)

@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+_MOST_GRAPHS = 64  # for all kinds of layer, each in training and in evaluation, and at each level of recomputation
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:
@@ -12,6 +15,23 @@ def tracing_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
 
     return TorchDynamoException, FailOnRecompileLimitHit
+
+
+def compiler_settings() -> AbstractContextManager[None]:
+    """For layers that are compiled one by one. DDP needs no graph split, and a hook added later must be noticed."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False, skip_nnmodule_hook_guards=False)
+
+
+def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
+    """Asks for code that serves any size of this axis, where the traced function allows that."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """What `torch.compile` does by default with a graph that Dynamo has traced."""
+    return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
 
 
 def hush_selective_checkpoints() -> None:

@@ -1,10 +1,16 @@
 """transformers' private API for models and their experts."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
+
+ATTENTION_ATTRIBUTE = "_attn_implementation_internal"  # of a config
+LOSS_ATTRIBUTE = "_loss_function"  # of a model
+CHECKPOINTING_ATTRIBUTES = ("gradient_checkpointing",)  # of a layer
 
 
 def gate_function_name(experts: Any) -> str | None:
@@ -50,6 +56,17 @@ def build(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrai
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
+
+
+def collected_outputs() -> dict[str, list[Any]]:
+    """The lists to which the forward in progress adds router logits and the like, if it was asked for any."""
+    return _active_collector.get() or {}
+
+
+def collect_outputs_into(lists: dict[str, list[Any]]) -> Callable[[], None]:
+    """Redirects transformers' recording hooks, also while they are traced. Returns what undoes that."""
+    token = _active_collector.set(lists)
+    return lambda: _active_collector.reset(token)
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:

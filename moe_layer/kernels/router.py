@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_layer.core.op_roles import declare_role
 from moe_layer.core.types import Choice, ChoiceRule
 from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch, next_power_of_2
 
@@ -31,6 +32,9 @@ def _blocking(logits: Tensor, segments: int) -> tuple[int, int, tuple[int, int, 
     experts = next_power_of_2(E)
     block = min(max(1024 // experts, 1), 64)
     return T // segments, cdiv(T // segments, block), (E, experts, block)
+
+
+declare_role("routing", "moe_layer::choose")
 
 
 @kernel_op("choose")

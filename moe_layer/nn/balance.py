@@ -1,6 +1,9 @@
 """The training loop's side of load balancing: the auxiliary gradient's scale, the step's end, the statistics."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +16,8 @@ from moe_layer.core.checks import FLOATS, require, require_tensor
 from moe_layer.nn.adopted import load_counters
 from moe_layer.nn.counting import LoadCounter
 from moe_layer.nn.router_state import RouterState, Totals
+
+_noted_calls: ContextVar[list[None] | None] = ContextVar("noted_calls", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +59,20 @@ def with_aux_loss(loss: Tensor, model: nn.Module, *, weight: float | Tensor = 1.
     states = [router.state for router in _routers(model).values() if router.config.has_aux_loss]
     for state in states:
         state.forget_aux_scale()  # left by a backward that raised
+    if not torch.compiler.is_compiling() and (calls := _noted_calls.get()) is not None:
+        calls.append(None)
     return _HandOverScale.apply(loss, states, weight) if states else loss
+
+
+@contextmanager
+def noting_aux_loss() -> Iterator[list[None]]:
+    """The list gets an entry for each call of `with_aux_loss` within the block."""
+    calls: list[None] = []
+    token = _noted_calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _noted_calls.reset(token)
 
 
 class _HandOverScale(torch.autograd.Function):

@@ -90,6 +90,11 @@ class Experts(nn.Module):
 
         return run(x, None) if self.lora is None else self.lora(x, self.placement, run)
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether one op computes these experts in training."""
+        return self.lora is None or self.lora.dropout == 0
+
     def local_experts(self, x: Tensor, adapter: Adapter | None) -> LocalExperts:
         """This rank's experts, for one call on the tokens `x`."""
         config = self.config

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from moe_layer.core.autograd_state import in_backward
 from moe_layer.core.checks import FLOATS, INDICES, require, require_one_of, require_tensor
 from moe_layer.core.precision import is_autocast
 from moe_layer.core.types import Routing
@@ -19,6 +20,10 @@ Part = TypeVar("Part", bound=nn.Module)
 
 class MoELayer(nn.Module):
     """A Mixture-of-Experts feed-forward layer: [..., H] in and out."""
+
+    # transformers calls a block without a mask, so the decoder layer lends it one for the length of its forward.
+    padding_mask: Tensor | None = None
+    was_masked = False  # in the decoder layer's latest forward
 
     def __init__(
         self, config: MoEConfig, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -39,6 +44,7 @@ class MoELayer(nn.Module):
             routing: replaces the router's choice. A `Routing` is used as it is. Expert ids alone, [..., K], are
                 weighted by the router, which then trains as usual.
         """
+        mask = self._lent_mask(x) if mask is None else mask
         x = self._masked(x, mask)
         return self._through_experts(x, self._route(x, mask, routing))
 
@@ -52,6 +58,18 @@ class MoELayer(nn.Module):
             _unwrapped(self.experts, Experts).dispatcher = value
         else:
             super().__setattr__(name, value)
+
+    def _lent_mask(self, x: Tensor) -> Tensor | None:
+        if self.padding_mask is not None:
+            return self.padding_mask.to(x.device).reshape(x.shape[:-1])
+        config = self.config
+        shapes_gradients = config.has_aux_loss or config.skip_padding or config.capacity_factor is not None
+        if shapes_gradients and not torch.compiler.is_compiling() and self.was_masked and in_backward():
+            raise RuntimeError(
+                "activation checkpointing is recomputing an MoE block without its decoder layer, which holds the "
+                "attention mask. Checkpoint whole decoder layers, as model.gradient_checkpointing_enable() does"
+            )
+        return None
 
     def _masked(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Whatever padding holds must not reach a weight's gradient."""

@@ -18,6 +18,7 @@ from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts
+from moe_layer.parallel.unrounded import unrounded_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +31,7 @@ def parallelize(
     ep_size: int = 1,
     mesh: DeviceMesh | None = None,
     compute_dtype: torch.dtype | None = None,
-    dispatch: str = "counted",
+    dispatch: str | None = None,
     activation_checkpointing: bool = False,
     max_rows: int | None = None,
     device: torch.device | str | None = None,
@@ -47,6 +48,7 @@ def parallelize(
             that has pipeline stages too. By default all ranks.
         dispatch: "counted" sends only the rows that are needed, and the host waits for their number in every layer.
             "fixed" has fixed shapes and no such wait, so that a layer compiles whole and replays in a CUDA graph.
+            None is counted, until `Step` or `hf.optimize` takes the quicker one.
         compute_dtype: forward and backward use copies of the weights in this dtype. The master weights and the
             reduction of gradients keep the model's own.
         activation_checkpointing: backward recomputes each block.
@@ -82,6 +84,8 @@ def parallelize(
         unmanaged.update(experts.parameters() if mesh["dp"].size() == 1 else _packed(experts))
     if world.size() == 1 and any(map(_packed, stacks)):  # memory is short, and FSDP2 would only copy these
         unmanaged.update(p for p in model.parameters() if not p.requires_grad and compute_dtype in (None, p.dtype))
+    if compute_dtype is not None:  # FSDP2 would round these, such as a selection bias that is a frozen parameter
+        unmanaged.update(each for each in unrounded_tensors(model).values() if isinstance(each, nn.Parameter))
     stacked = {parameter for experts in stacks for parameter in experts.parameters()}
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks

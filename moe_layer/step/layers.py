@@ -1,67 +1,294 @@
-"""Runs a model's decoder layers as the job asks: compiled or not, and recomputed as far as need be."""
+"""Runs a model's repeated blocks compiled, recomputed as far as memory demands, and in step with the other ranks."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
-from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from moe_layer.core.tracing import tracing_errors
-from moe_layer.hf.fast.head import compile_dense_parts
+from moe_layer.core.assignments import Assignment, assigned
+from moe_layer.core.checks import require, require_one_of
+from moe_layer.core.tracing import compiler_settings, tracing_errors
+from moe_layer.nn.adopted import load_counters
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import routed_experts
+from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.connect import prefer_fixed_dispatch
+from moe_layer.parallel.dispatch.fixed import FixedDispatcher
+from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
 from moe_layer.parallel.groups import gather_with_block
-from moe_layer.step.recompute import eager_forward, repeats_whole_layers, selective_forward
+from moe_layer.parallel.placement import is_split
+from moe_layer.step.agreement import agreement_of
+from moe_layer.step.budget import Budget
+from moe_layer.step.compiling import compiled, compiled_part, hidden_of, shareable_arguments
+from moe_layer.step.layer_graphs import GraphedPass, LayerGraphs
+from moe_layer.step.recompute import LEVELS, LayerForward, class_forward, repeats_whole_layers, selective_forward
+from moe_layer.step.reporting import LoggingObserver, Observer, StepError, first_line
+from moe_layer.step.takeover import Forward, handler_of, take_over_forward
 
-_MOST_GRAPHS = 16  # each kind of layer has one for training and one for evaluation
+# From pass to pass: the same; with any number of tokens; one sequence, of a length that `bucket_of` gives.
+Shapes = Literal["steady", "varying", "bucketed"]
+
+
+class Graphs(Protocol):
+    @property
+    def reserved_bytes(self) -> int: ...
+
+    def release(self) -> None: ...
+
+
+class _Status(NamedTuple):
+    """What a rank is about to do."""
+
+    shape: tuple[int, ...]
+    level: int  # the least recomputation that it has room for
+    is_new: bool  # so that it may have to compile
+    failure: str | None  # why it cannot
+
+
+@dataclass
+class _Pass:
+    shapes: Shapes
+    may_compile: bool
+    other_bytes: int
+    contexts: ExitStack = field(default_factory=ExitStack)
+    level: str | None = None  # the first layer's call decides this, and what follows
+    compiled: bool = False
+    checks_shapes: bool = True
+    graphed: GraphedPass | None = None
+    unannounced_failure: str | None = None  # to compile, which the other ranks learn of at the next exchange
 
 
 class Layers:
-    """Takes over each layer's `forward`. An engine's hooks lie outside that, so no graph holds its collectives."""
+    """Takes over each block's `forward`, within `running`. FSDP2's hooks lie outside that, and are not compiled."""
 
-    def __init__(self, model: Any, *, compile: bool, recompute: str, say: Callable[[str], None]) -> None:
-        self._stacks = [experts for _, experts in routed_experts(model)]
-        self._recompute, self._say, self._eager = recompute, say, eager_forward(recompute)
-        self.waits_for_host = any(isinstance(experts.dispatcher, AllToAllDispatcher) for experts in self._stacks)
-        self._compiled: Any = None
-        if compile and model.restarts is not None:
-            say("Its recurrent layers run one document at a time, so this model is not compiled")
-        elif compile and self.waits_for_host:
-            say("Counted dispatch waits for the host, so only attention, norms and dense MLPs are compiled")
-            compile_dense_parts(model)
-        elif compile:
-            self._compiled = torch.compile(selective_forward(recompute), fullgraph=True, dynamic=False)
-            for block in find_blocks(model):
+    forward: LayerForward = staticmethod(class_forward)  # what is compiled
+    # `Step` sets these two: whether its micro-batches keep their shape, and whether it is not about to capture one.
+    is_steady, may_wait = False, True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        recompute: str | None = None,
+        compile: bool | None = None,
+        root: nn.Module | None = None,
+    ) -> None:
+        """`root` is the module that trains, if that is more than the `model` that holds the blocks."""
+        require_one_of("recompute", recompute, (None, *LEVELS))
+        require(compile in (None, True, False), "compile", "None, True or False", compile)
+        self.model, self.root, self.blocks = model, model if root is None else root, self.blocks_of(model)
+        self.observer: Observer = LoggingObserver()
+        self.optimizer: torch.optim.Optimizer | None = None  # if it is known, its state is counted exactly
+        self.uses_graphs = True
+        self.graphs: list[Graphs] = [(own_graphs := LayerGraphs())]  # all that keep memory for this model's passes
+        self.sheds_padding = False  # although its micro-batches keep their shape
+        self._own_graphs, self._asked_recompute, self._asked_compile = own_graphs, recompute, compile
+        self._level, self._fitted = recompute or LEVELS[0], (0, 0)
+        self._failure: str | None = None
+        self._seen: set[Hashable] = set()
+        self._pass: _Pass | None = None
+        self._is_prepared = False
+        for block in self.blocks:
+            take_over_forward(block, self)
+
+    @staticmethod
+    def blocks_of(model: nn.Module) -> list[nn.Module]:
+        return find_blocks(model) or [layer for _, layer in moe_layers(model) if layer is not model]
+
+    @contextmanager
+    def running(self, shapes: Shapes, *, may_compile: bool = True, other_bytes: int = 0) -> Iterator[None]:
+        """Surrounds a forward pass, on every rank. `other_bytes` is the memory that it needs outside the blocks."""
+        self.prepare()
+        current = _Pass(shapes, may_compile, other_bytes)
+        try:
+            with assigned([(self, "_pass", current)]), current.contexts:
+                yield
+        except PeerNotCompiledError as error:
+            raise StepError(str(error), "compile") from error
+
+    @contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        """Within the block, the model runs as if this did not exist."""
+        self.make_room()
+        with assigned([(self, "_pass", None)]):
+            yield
+
+    def prepare(self) -> None:
+        """Happens at the first pass, on every rank, since the model may be moved, adapted or sharded until then."""
+        if self._is_prepared:
+            return
+        self._is_prepared, model = True, self.model
+        prefer_fixed_dispatch(model)
+        self.agree, self._is_split = agreement_of(model), is_split(model)
+        self._experts = [experts for _, experts in routed_experts(model)]
+        self._exchanges = {
+            block: [
+                each.dispatcher.exchange
+                for _, each in routed_experts(block)
+                if isinstance(each.dispatcher, FixedDispatcher)
+            ]
+            for block in self.blocks
+        }
+        self._balanced = {
+            block: [router.state for _, router in load_counters(block) if router.config.has_aux_loss]
+            for block in self.blocks
+        }
+        self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for each in self._experts)
+        self.device = next(model.parameters()).device
+        self._compiles = self.device.type == "cuda" if self._asked_compile is None else self._asked_compile
+        if self._compiles and self.waits_for_host:
+            self.observer.message(
+                "Counted dispatch waits for the host, so only attention, norms and dense MLPs are compiled"
+            )
+        elif self._compiles:
+            for block in self.blocks:
                 gather_with_block(block)
-        self._tell_experts()
-        named = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-        for layer in dict.fromkeys([*find_blocks(model), *named]):
-            layer.forward = functools.partial(self._forward, layer)
 
     @property
-    def compiled(self) -> bool:
-        return self._compiled is not None
+    def compiles_whole(self) -> bool:
+        return self._compiles and not self.waits_for_host and self._failure is None
 
     @property
-    def checkpointed_eagerly(self) -> bool:
-        return not self.compiled and repeats_whole_layers(self._recompute)
+    def repeats_eagerly(self) -> bool:
+        """Whether backward runs whole layers again in Python."""
+        return not self.compiles_whole and repeats_whole_layers(self._level)
 
-    def _forward(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is not None:
+    @property
+    def recompute(self) -> str:
+        """The level in use. If none was asked for, it rises when a larger micro-batch needs that, and never falls."""
+        return self._level
+
+    def make_room(self) -> None:
+        """For work outside the graphs, which cannot use their memory: they go if they hold more than is free."""
+        held = sum(graphs.reserved_bytes for graphs in self.graphs)
+        if held and held > torch.cuda.mem_get_info(self.device)[0]:
+            self.release_graphs()
+
+    def release_graphs(self) -> None:
+        for graphs in self.graphs:
+            graphs.release()
+
+    def __call__(self, layer: nn.Module, previous: Forward, *args: Any, **kwargs: Any) -> Any:
+        return previous(*args, **kwargs) if self._pass is None else self.run(layer, [], args, kwargs)
+
+    def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
+        """The `settings` hold during the layer's forward, and again whenever backward repeats that."""
+        current = self._pass
+        assert current is not None
+        if current.level is None:
+            self._begin(current, hidden_of(args, kwargs))
+        if current.compiled:
             try:
-                with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
-                    return self._compiled(layer, *args, **kwargs)
+                with assigned(settings):
+                    return self._run_compiled(current, layer, args, kwargs)
             except tracing_errors() as error:
-                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-                self._say(f"{type(layer).__name__} does not compile whole, so the layers run eagerly: {reason}")
-                self._compiled = None
-                self._tell_experts()
-        return self._eager(layer, *args, **kwargs)
+                self._give_up_compiling(current, layer, error)
+        if current.unannounced_failure is not None and self._exchanges[layer]:
+            reason, current.unannounced_failure = current.unannounced_failure, None
+            self._exchanges[layer][0].require_all_uncompiled(reason)
+        eager = functools.partial(self._run_eagerly, layer, settings + self._compiled_parts(current, layer), **kwargs)
+        if repeats_whole_layers(current.level or "none"):
+            return checkpoint(eager, *args, use_reentrant=False)
+        return eager(*args)
 
-    def _tell_experts(self) -> None:
-        """A layer that runs again as a whole makes their pre-activation anyway."""
-        for experts in self._stacks:
-            experts.recomputes = self._recompute != "none" and not self.checkpointed_eagerly
+    def _begin(self, current: _Pass, hidden: Tensor) -> None:
+        trains, shape = torch.is_grad_enabled(), tuple(hidden.shape)
+        tokens = hidden.shape[: 2 if hidden.ndim > 2 else 1].numel()
+        budget = functools.cache(
+            lambda: Budget(
+                self.root,
+                self.blocks,
+                hidden,
+                compiled=self.compiles_whole and current.may_compile,
+                optimizer=self.optimizer,
+            )
+        )
+        level, fitted = self._level, (max(tokens, self._fitted[0]), max(current.other_bytes, self._fitted[1]))
+        if trains and self._asked_recompute is None and hidden.is_cuda and fitted != self._fitted and self._experts:
+            level, self._fitted = max(level, budget().least_recompute(*fitted), key=LEVELS.index), fitted
+
+        kind = (shape, trains, self.model.training, level, current.shapes)
+        statuses = [
+            _Status(*each) for each in self.agree((shape, LEVELS.index(level), kind not in self._seen, self._failure))
+        ]
+        self._seen.add(kind)
+        self._adopt(statuses)
+        alike = len({status.shape for status in statuses}) == 1
+        current.level = self._level if trains else "none"
+        # A compiled layer cannot pad its tokens to the other ranks' count.
+        current.compiled = self.compiles_whole and current.may_compile and (alike or not any(self._exchanges.values()))
+        current.checks_shapes = not alike or any(status.is_new for status in statuses)
+        exchanges = [exchange for each in self._exchanges.values() for exchange in each]
+        current.contexts.enter_context(
+            assigned((each, "skips_shape_check", not current.checks_shapes) for each in exchanges)
+        )
+        self._set_expert_recompute(current)
+        if self._compiles:
+            current.contexts.enter_context(compiler_settings())
+
+        if current.compiled and current.shapes == "bucketed" and self._may_capture(hidden):
+
+            def is_roomy(tokens: int) -> bool:
+                return budget().is_roomy(self._level if trains else LEVELS[-1], tokens, current.other_bytes)
+
+            current.graphed = GraphedPass(self._own_graphs, tokens, hidden.device, self.make_room, is_roomy)
+        elif self.may_wait:
+            self.make_room()
+
+    def _adopt(self, statuses: list[_Status]) -> None:
+        """All ranks recompute alike, and compile or do not, since their exchanges would differ otherwise."""
+        level = LEVELS[max(status.level for status in statuses)]
+        if level != self._level:
+            self._level = level
+            self._own_graphs.forget()
+        if self._failure is None and (failed := [each.failure for each in statuses if each.failure is not None]):
+            self._failure = failed[0]
+            self.observer.message(f"On another rank, {failed[0]}")
+
+    def _may_capture(self, hidden: Tensor) -> bool:
+        """FSDP2 gathers weights to a new place in each pass, where no graph could find them."""
+        return self.uses_graphs and hidden.is_cuda and not self._is_split and self.may_wait
+
+    def _set_expert_recompute(self, current: _Pass) -> None:
+        """A layer that runs again as a whole makes the experts' pre-activation anyway."""
+        level = current.level or "none"
+        recomputes = level != "none" and (current.compiled or not repeats_whole_layers(level))
+        current.contexts.enter_context(assigned((experts, "recomputes", recomputes) for experts in self._experts))
+
+    def _run_compiled(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        args, kwargs, axes = shareable_arguments(layer, args, kwargs, tokens_vary=current.shapes != "steady")
+        function = compiled(selective_forward(current.level, self.forward), graphed=current.graphed is not None)
+        if current.graphed is None:
+            return function(layer, *args, **kwargs)
+        with current.graphed.layer(axes, self._balanced[layer]):
+            return function(layer, *args, **kwargs)
+
+    def _compiled_parts(self, current: _Pass, layer: nn.Module) -> list[Assignment]:
+        if not (self._compiles and self.waits_for_host and current.may_compile):
+            return []
+        dense = (part for part in layer.children() if not any(routed_experts(part)))
+        return [(part, "forward", functools.partial(compiled_part(), part)) for part in dense]
+
+    def _run_eagerly(self, layer: nn.Module, settings: list[Assignment], /, *args: Any, **kwargs: Any) -> Any:
+        with assigned(settings):
+            return self.forward(layer, *args, **kwargs)
+
+    def _give_up_compiling(self, current: _Pass, layer: nn.Module, error: Exception) -> None:
+        reason = first_line(getattr(error, "inner_exception", error))
+        self._failure = f"{type(layer).__name__} does not compile whole, so the layers run eagerly: {reason}"
+        if any(self._exchanges.values()) and not current.checks_shapes:
+            raise StepError(f"{type(layer).__name__} no longer compiles ({reason})", "compile") from error
+        self.observer.message(self._failure)
+        current.compiled, current.unannounced_failure = False, reason
+        self._fitted = (0, 0)  # eager layers keep more
+        self._set_expert_recompute(current)
+
+
+def layers_of(model: nn.Module) -> Layers | None:
+    return next(filter(None, (handler_of(module, Layers) for module in model.modules())), None)

@@ -1,156 +1,94 @@
-"""A step's forward and backward passes, and an evaluation's forward passes."""
+"""The trainer's batches and its loss, as `Step` takes them."""
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
+from moe_layer import hf
 from moe_layer.nn.balance import with_aux_loss
-from moe_layer.nn.experts import routed_experts
-from moe_layer.nn.fp8_reuse import reuse_fp8_weights
-from moe_layer.parallel.dispatch.fixed import FixedDispatcher
-from moe_layer.parallel.dispatch.traffic import meter_of
-from moe_layer.step.graphs import Graphs, noting_host_waits
-from moe_layer.step.in_place import accumulating_in_place
-from moe_layer.step.layers import Layers
-from moe_layer.train.data.batch import Batch, MicroBatch
+from moe_layer.parallel.ranks import from_every_rank
+from moe_layer.step import Step
+from moe_layer.step.reporting import StepError
+from moe_layer.train.data.batch import IGNORED, Batch, MicroBatch
 from moe_layer.train.engines.engine import Engine
+from moe_layer.train.errors import JobError
 from moe_layer.train.launch.world import World
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.settings.config import Config
 
-_REHEARSALS = 2  # the first pass compiles, and the second shows whether anything else waits for the GPU
-_GRAPH_INPUTS = ("input_ids", "labels", "position_ids", "mask")
-
-Phase = Callable[[str], AbstractContextManager[object]]
+_TARGET_STEPS = 8  # the head computes so many eighths of a micro-batch, and each rise needs a new CUDA graph
 
 
 class Passes:
     """`accumulate_gradients` and `evaluate` return each micro-batch's summed loss."""
 
     def __init__(self, config: Config, world: World, engine: Engine, monitor: Monitor) -> None:
-        self._config, self._world, self._engine, self._monitor = config, world, engine, monitor
-        train, model = config.train, engine.model
-        self._layers = Layers(
-            model, compile=bool(train.compile), recompute=train.recompute or "none", say=monitor.message
+        train = config.train
+        self._world, self._engine, self._fuses_loss = world, engine, train.loss == "fused"
+        self._max_targets = 0
+        hf.optimize(engine.model, recompute=train.recompute or "none", compile=bool(train.compile))
+        self._step = Step(
+            engine.model,
+            self._loss,
+            cuda_graphs=bool(train.cuda_graphs),
+            reduce_once=bool(train.reduce_once),
+            backward=engine.backward,
+            observer=monitor,
         )
-        for _, experts in routed_experts(model):
-            if isinstance(experts.dispatcher, FixedDispatcher):
-                experts.dispatcher.exchange.trusting = True  # every rank has as many micro-batches, of one shape
-        self._graphs: Graphs | None = None
-        self._rehearsed = 0
-        if train.cuda_graphs and not self._gives_up_graphs(self._obstacle_to_graphs()):
-            self._graphs = Graphs(world.device, meter_of(model))
 
     def accumulate_gradients(self, batch: Batch) -> list[Tensor]:
-        with self._monitor.phase("data"):
-            micro_batches = [self._on_device(micro) for micro in batch.micro_batches]
-            scales = self._scales(batch)
-        replays, losses = self._graphs is not None and self._rehearsed >= _REHEARSALS, []
-        with nullcontext() if replays else self._in_python():
-            for index, micro in enumerate(micro_batches):
-                run = self._replayed if replays else self._launched
-                losses.append(run(micro, scales[index], index == 0, index == len(micro_batches) - 1))
-        return losses
+        """Engines average over ranks, so these weights make both the loss and the auxiliary loss global means."""
+        ranks = self._world.size
+        weight, self._max_targets = ranks / max(batch.targets, 1), max(self._max_targets, _most_targets(batch))
+        micro_batches = [
+            _inputs(micro, self._max_targets) | {"weights": torch.tensor([weight, micro.tokens * ranks / batch.tokens])}
+            for micro in batch.micro_batches
+        ]
+        with _as_job_errors():
+            return list(self._step(micro_batches).double() / float(torch.tensor(weight)))
 
-    @torch.no_grad()
     def evaluate(self, batch: Batch) -> list[Tensor]:
-        self.close()  # an evaluation needs the graphs' memory, and the next step captures them again
-        model = self._engine.model.eval()
-        with self._reusing_fp8_weights():
-            losses = [self._engine.forward(self._on_device(micro)) for micro in batch.micro_batches]
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # or the next graph would be captured without its all-gather
-        model.train()
-        return losses
+        with _as_job_errors():
+            return list(self._step.evaluate(_inputs(micro, micro.targets) for micro in batch.micro_batches))
 
     def close(self) -> None:
-        if self._graphs is not None:
-            self._graphs.release()
+        self._step.release()
 
-    @property
-    def _in_graphs(self) -> bool:
-        """The compiler's or CUDA's."""
-        return self._layers.compiled or self._graphs is not None
+    def _loss(self, model: Any, micro: dict[str, Any]) -> Tensor:
+        labels = micro["labels"]
+        inputs = {name: micro[name] for name in ("input_ids", "position_ids", "moe_mask")}
+        inputs |= {"use_cache": False, "output_router_logits": False}
+        if self._fuses_loss:
+            inputs |= {"labels": labels, "shift_labels": labels, "max_targets": micro["max_targets"]}
+            total = self._engine.forward(**inputs, num_items_in_batch=1).loss
+        else:
+            logits = self._engine.forward(**inputs).logits.flatten(0, 1).float()
+            total = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORED, reduction="sum")
+        if "weights" not in micro:
+            return total
+        return with_aux_loss(total * micro["weights"][0], model, weight=micro["weights"][1])
 
-    def _launched(self, micro: MicroBatch, scales: Tensor, first: bool, last: bool) -> Tensor:
-        if self._graphs is None:
-            return self._pass(micro, scales, last, self._monitor.phase)
-        self._rehearsed += 1
-        checks = self._rehearsed == _REHEARSALS
-        noting: AbstractContextManager[list[str]] = noting_host_waits() if checks else nullcontext([])
-        with self._graphs.rehearsing(), self._monitor.phase("forward_backward"), noting as waits:
-            loss = self._pass(micro, scales, last, nullcontext)
-        if checks and self._world.any(bool(waits)):
-            self._gives_up_graphs(f"the model waits for the GPU in {waits[0] if waits else 'another rank'}")
-        elif checks:
-            self._gives_up_graphs(self._obstacle_to_graphs())  # the layers may have failed to compile
-        return loss
 
-    def _replayed(self, micro: MicroBatch, scales: Tensor, first: bool, last: bool) -> Tensor:
-        assert self._graphs is not None
-        kind = (first, last) if self._config.train.reduce_once else None
-        inputs = [*(getattr(micro, name) for name in _GRAPH_INPUTS), scales]
-        with self._monitor.phase("forward_backward"):
-            return self._graphs.replay(kind, functools.partial(self._captured_pass, micro, last), inputs)
+def _inputs(micro: MicroBatch, max_targets: int) -> dict[str, Any]:
+    """Always with a mask, so that one graph serves padded sequences too."""
+    mask = torch.ones_like(micro.input_ids, dtype=torch.bool) if micro.mask is None else micro.mask
+    tensors = {"input_ids": micro.input_ids, "labels": micro.labels, "position_ids": micro.position_ids}
+    return tensors | {"moe_mask": mask, "max_targets": max_targets}
 
-    def _captured_pass(self, like: MicroBatch, last: bool, inputs: Sequence[Tensor]) -> Tensor:
-        micro = replace(like, **dict(zip(_GRAPH_INPUTS, inputs[:-1], strict=True)))  # type: ignore[arg-type]
-        with self._in_python():
-            return self._pass(micro, inputs[-1], last, nullcontext)
 
-    def _pass(self, micro: MicroBatch, scales: Tensor, last: bool, phase: Phase) -> Tensor:
-        engine = self._engine
-        with phase("forward"):
-            total = engine.forward(micro)
-            loss = with_aux_loss(total * scales[0], engine.model, weight=scales[1])
-        with phase("backward"):
-            engine.backward(loss, last=last)
-        return total.detach()
+def _most_targets(batch: Batch) -> int:
+    """In any micro-batch of any rank, rounded up."""
+    step = -(-batch.micro_batches[0].labels.numel() // _TARGET_STEPS)
+    return -(-max(from_every_rank(max(micro.targets for micro in batch.micro_batches))) // step) * step
 
-    def _scales(self, batch: Batch) -> Tensor:
-        """Of each micro-batch's loss and auxiliary loss. Engines average over ranks, and both are global means."""
-        ranks, device = self._world.size, self._world.device
-        scales = [[ranks / max(batch.targets, 1), micro.tokens * ranks / batch.tokens] for micro in batch.micro_batches]
-        return torch.tensor(scales, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
-    def _on_device(self, micro: MicroBatch) -> MicroBatch:
-        if micro.mask is None and self._in_graphs:  # one graph then serves padded rows too
-            micro = replace(micro, mask=torch.ones_like(micro.input_ids, dtype=torch.bool))
-        return micro.to(self._world.device)
-
-    def _in_python(self) -> AbstractContextManager[object]:
-        """What a pass needs around it, unless it is replayed."""
-        with ExitStack() as stack:
-            stack.enter_context(accumulating_in_place(self._engine.model))
-            stack.enter_context(self._reusing_fp8_weights())
-            return stack.pop_all()
-
-    def _reusing_fp8_weights(self) -> AbstractContextManager[object]:
-        """A graph quantises for itself, since it cannot ask whether the weights have changed."""
-        return nullcontext() if self._in_graphs else reuse_fp8_weights(self._engine.model)
-
-    def _obstacle_to_graphs(self) -> str | None:
-        world = self._world
-        obstacles = {
-            "they need a GPU": world.device.type != "cuda",
-            "DeepSpeed's backward cannot be captured": self._config.engine.name != "fsdp",
-            "ranks that share a GPU talk through the host": world.size > 1 and dist.get_backend() == "gloo",
-            "its recurrent layers run one document at a time": self._engine.model.restarts is not None,
-            "counted dispatch waits for the host": self._layers.waits_for_host,
-            "recomputing layers that are not compiled reads the random state": self._layers.checkpointed_eagerly,
-        }
-        return next((obstacle for obstacle, present in obstacles.items() if present), None)
-
-    def _gives_up_graphs(self, obstacle: str | None) -> bool:
-        if obstacle is not None:
-            self._monitor.message(f"Micro-batches run without CUDA graphs: {obstacle}")
-            self.close()
-            self._graphs = None
-        return obstacle is not None
+@contextmanager
+def _as_job_errors() -> Iterator[None]:
+    try:
+        yield
+    except StepError as error:
+        raise JobError(f"{error.cause}: set train.{error.option}=false") from error

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer.parallel.rebalancing import assignment
-from moe_layer.step.graphs import Graphs
+from moe_layer.step.pass_graphs import PassGraphs
 from moe_layer.train.monitor.panels import SECTIONS
 from tests.spies import before
 from tests.train.jobs import Job
@@ -115,7 +115,7 @@ def test_a_job_that_moves_experts_trains_alike_and_resumes_bit_for_bit(tmp_path)
 
 def counting_replays(found):
     always_moving(found)
-    before(Graphs, "replay", lambda *_: found.append("replay"))
+    before(PassGraphs, "replay", lambda *_: found.append("replay"))
 
 
 GPU_CASES = {

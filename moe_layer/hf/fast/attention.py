@@ -1,54 +1,37 @@
-"""Attention that stays inside each document of a packed row, as an attention backend of transformers.
+"""Attention that stays inside each document, as an attention backend of transformers.
 
 transformers can infer the borders from `position_ids`, but not in every family, and only by waiting for the device.
-Here a model gets span starts where it asks for a mask, once for each kind of layer, and hands them on to its layers.
+Here a model gets a `Reach` where it asks for a mask, and each layer gets the span starts for it in that mask's place.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from moe_layer.hf.internals import attention_implementation
+from moe_layer.core.assignments import Assignment
+from moe_layer.hf.fast.documents import Reach
+from moe_layer.hf.internals import ATTENTION_ATTRIBUTE
 from moe_layer.ops.attention.softmax import attend
-from moe_layer.ops.attention.spans import span_starts
 
 PACKED = "moe_layer_packed"
 
-_position_ids: ContextVar[Tensor] = ContextVar("position_ids")
+
+def packed_attention_settings(module: nn.Module) -> list[Assignment]:
+    """What makes `module` and its parts use this backend, and only while they are assigned."""
+    configs = (vars(part).get("config") for part in module.modules())
+    distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
+    settings: list[Assignment] = [(config, ATTENTION_ATTRIBUTE, PACKED) for config in distinct.values()]
+    for part in module.modules():
+        if getattr(part, "attn_temperature_tuning", False) and not part.use_rope:
+            settings += [(part, "attn_temperature_tuning", False), (part, "scales_by_position", True)]
+    return settings
 
 
-def keep_documents_apart(model: Any) -> None:
-    """From now on the model runs only within `packed_rows`."""
-    text = model.config.get_text_config()
-    parts = [name for name in model.config.sub_configs if getattr(model.config, name) is text]
-    model.set_attn_implementation(dict.fromkeys(parts, PACKED) or PACKED)  # a tower keeps its own
-    if attention_implementation(text) != PACKED:
-        raise ValueError(f"{type(model).__name__} does not use transformers' attention interface, which packing needs")
-    for module in model.modules():
-        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            module.attn_temperature_tuning, module.scales_by_position = False, True
-
-
-@contextmanager
-def packed_rows(position_ids: Tensor) -> Iterator[None]:
-    """Goes around a model's forward pass, since transformers does not show `position_ids` to a backend's mask."""
-    token = _position_ids.set(position_ids)
-    try:
-        yield
-    finally:
-        _position_ids.reset(token)
-
-
-def _spans(*, config: Any, local_size: int | None = None, **_: Any) -> Tensor:
-    """Padding needs no mask, as it is a document of its own."""
-    if local_size == getattr(config, "attention_chunk_size", None):
-        return span_starts(_position_ids.get(), chunk=local_size)
-    return span_starts(_position_ids.get(), window=local_size)
+def _reach(*, config: Any, local_size: int | None = None, **_: Any) -> Reach:
+    is_chunked = local_size == getattr(config, "attention_chunk_size", None)
+    return Reach(chunk=local_size) if is_chunked else Reach(window=local_size)
 
 
 def _attention(
@@ -71,11 +54,11 @@ def _attention(
 
 
 def _with_llama4_temperature(module: Any, query: Tensor, starts: Tensor) -> Tensor:
-    """transformers counts its positions from the start of the row. These layers see the whole of each document."""
+    """transformers counts its positions from the start of the sequence. These layers see the whole of each document."""
     positions = torch.arange(query.shape[2], device=query.device) - starts
     temperature = ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
     return (query * temperature[:, None, :, None]).to(query.dtype)
 
 
 AttentionInterface.register(PACKED, _attention)
-AttentionMaskInterface.register(PACKED, _spans)
+AttentionMaskInterface.register(PACKED, _reach)

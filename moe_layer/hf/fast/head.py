@@ -1,95 +1,140 @@
-"""What the trainer asks of a transformers model: a micro-batch in, its summed loss out."""
+"""A language model's loss without its logits, behind the stock signature and the stock outputs."""
 
-from contextlib import AbstractContextManager
-from types import MethodType
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from moe_layer.hf.fast.attention import keep_documents_apart, packed_rows
-from moe_layer.hf.fast.recurrent import Restarts, obstacle_to_packing
-from moe_layer.lora.peft_layers import as_one_linear
-from moe_layer.nn.experts import routed_experts
+from moe_layer.core.assignments import Assignment, assigned
+from moe_layer.core.host_values import read_later
+from moe_layer.core.precision import compute_dtype
+from moe_layer.hf.fast.decoder import FastDecoder, HeadRequest
+from moe_layer.hf.fast.head_form import HeadForm
+from moe_layer.hf.fast.lazy_logits import lazy_logits
+from moe_layer.hf.internals import LOSS_ATTRIBUTE
+from moe_layer.hf.modeling.training import task_loss_holder
+from moe_layer.lora.peft_layers import adapted_layers, as_one_linear
 from moe_layer.ops.loss import linear_cross_entropy
-from moe_layer.train.data.batch import IGNORED, MicroBatch
+from moe_layer.step.activations import loss_bytes
+from moe_layer.step.takeover import Forward
+
+IGNORED = -100
 
 
-def attach_loss(model: Any, *, fused: bool = True) -> None:
-    """Makes `model(micro_batch)` return the sum of its targets' losses.
+class FastHead:
+    """Handles the `forward` of the model that holds the head.
 
-    The loss must be the model's own forward, because that is when an engine has the head's weight gathered.
+    That forward still runs, so the family's own outputs and auxiliary loss stay as they are. Its head only notes the
+    hidden states and gives logits of no width, and its loss function is the fused one.
     """
-    if fused and (obstacle := _beyond_a_plain_head(model)):
-        raise ValueError(
-            f"the fused loss takes a plain linear head, and this model has {obstacle}: set train.loss=logits"
+
+    def __init__(self, model: Any, decoder: FastDecoder, form: HeadForm | None) -> None:
+        self.decoder, self.form = decoder, form
+        # Whether the caller reads the logits, with gradients on and off. Computing them at once is then quicker.
+        self.reads_logits = {True: False, False: False}
+        self.may_be_read = False  # the caller has a loss of its own, so memory is left for the logits
+        self._model, self._argument_names = model, tuple(inspect.signature(type(model).forward).parameters)[1:]
+
+    def __call__(self, model: Any, previous: Forward, *args: Any, max_targets: int | None = None, **kwargs: Any) -> Any:
+        given = {**dict(zip(self._argument_names, args, strict=False)), **kwargs}
+        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        # TRL's head, which may lie behind this one, makes a request of its own.
+        if not self.decoder.is_enabled or tokens is None or given.get("fused_lm_head"):
+            return previous(*args, **kwargs)
+        targets, ignored = shifted_labels(given), given.get("ignore_index", IGNORED)
+        is_aligned = targets is not None and targets.shape == tokens.shape[:2]
+        fuses = is_aligned and self._may_fuse(given)
+        has_target = (targets != ignored).to(tokens.device) if targets is not None and is_aligned else None
+        request = HeadRequest(
+            self.bytes_for(tokens.shape[:2].numel(), fused=fuses and not self.may_be_read), has_target
         )
-    model.restarts = None
-    if obstacle_to_packing(model) is None:  # otherwise a row holds one document, and padding only after it
-        keep_documents_apart(model)
-        model.restarts = restarts if (restarts := Restarts(model)).mixers else None
-    model.forward = MethodType(_fused_loss if fused else _loss_of_logits, model)
+        with assigned([(self.decoder, "request", request)]):
+            if not fuses:
+                return previous(*args, **kwargs)
+            assert targets is not None
+            assert has_target is not None
+            count = (lambda: max_targets) if max_targets is not None else self.count_later(has_target)
+            return self._fused(lambda: previous(*args, **kwargs), targets, ignored, count)
+
+    def operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input, the weight and the bias of one linear layer that acts as the head does, adapter and all."""
+        head = self._model.get_output_embeddings()
+        hidden, weight = as_one_linear(head, hidden)
+        return hidden if compute_dtype(hidden) != hidden.dtype else hidden.to(weight.dtype), weight, head.bias
+
+    def is_plain(self) -> bool:
+        """Whether the head is a linear layer, perhaps with one adapter, and nobody watches its output."""
+        head = self._model.get_output_embeddings()
+        base = head.base_layer if any(adapted_layers(head)) else head
+        is_watched = any(
+            each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in (head, base)
+        )
+        return self.form is not None and type(base).forward is nn.Linear.forward and not is_watched
+
+    def bytes_for(self, tokens: int, *, fused: bool) -> int:
+        head = self._model.get_output_embeddings()
+        trains = any(parameter.requires_grad for parameter in head.parameters())
+        vocabulary, hidden = head.weight.shape
+        return int(loss_bytes(tokens, hidden, vocabulary, head.weight.element_size(), trains=trains, fused=fused))
+
+    def count_later(self, has_target: Tensor) -> Callable[[], int | None]:
+        """The number of targets travels to the host while the layers run. None where the host must not wait."""
+        return read_later(has_target.sum()) if self.decoder.layers.may_wait else lambda: None
+
+    def _may_fuse(self, given: dict[str, Any]) -> bool:
+        keeps_all = isinstance(given.get("logits_to_keep", 0), int) and not given.get("logits_to_keep")
+        returns_dict = given.get("return_dict", self._model.config.return_dict) is not False
+        if self.reads_logits[torch.is_grad_enabled()] or not (keeps_all and returns_dict):
+            return False
+        holder, name = task_loss_holder(self._model)
+        if self.is_plain() and getattr(holder, name) is ForCausalLMLoss:
+            return True
+        self.decoder.layers.observer.message(
+            "The loss builds the logits, since the head or the loss is not a plain one"
+        )
+        return False
+
+    def _fused(self, forward: Callable[[], Any], targets: Tensor, ignored: int, count: Callable[[], int | None]) -> Any:
+        assert self.form is not None
+        model, transform = self._model, self.form.transform
+        operands: Any = None
+
+        def note_hidden(hidden: Tensor) -> Tensor:
+            nonlocal operands
+            operands = self.operands(hidden)
+            return hidden.new_empty(*hidden.shape[:-1], 0)
+
+        def loss_function(*_: Any, num_items_in_batch: Any = None, **__: Any) -> Tensor:
+            hidden, weight, bias = operands
+            options: dict[str, Any] = {"bias": bias, "scale": transform.scale, "softcap": transform.softcap}
+            options |= {"ignore_index": ignored, "max_targets": count()}
+            if num_items_in_batch is None:
+                return linear_cross_entropy(hidden, weight, targets.to(hidden.device), **options)
+            total = linear_cross_entropy(hidden, weight, targets.to(hidden.device), reduction="sum", **options)
+            return total / (
+                num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+            )
+
+        holder, name = task_loss_holder(model)
+        stand_ins: list[Assignment] = [(model.get_output_embeddings(), "forward", note_hidden)]
+        with assigned([*stand_ins, (holder, LOSS_ATTRIBUTE if holder is model else name, loss_function)]):
+            outputs = forward()
+        hidden, weight, bias = operands
+        if isinstance(self.decoder.layers.root, FSDPModule) and not self.decoder.layers.is_steady:
+            weight, bias = weight.clone(), None if bias is None else bias.clone()  # FSDP2 will free its own copy
+        trains = torch.is_grad_enabled()
+        outputs.logits = lazy_logits(hidden, weight, bias, transform, lambda: self.reads_logits.update({trains: True}))
+        return outputs
 
 
-def compile_dense_parts(model: Any) -> None:
-    """Attention, norms and dense MLPs, each on its own: all layers share their graphs, and no collective is in one."""
-    decoder = _decoder(model)
-    for part in (*(part for layer in decoder.layers for part in layer.children()), decoder.norm):
-        if not any(routed_experts(part)):
-            part.compile()
-
-
-def _fused_loss(model: Any, batch: MicroBatch) -> Tensor:
-    with _documents_of(model, batch):
-        hidden = _decoder(model)(**_inputs(batch)).last_hidden_state
-    if (divisor := getattr(model.config, "logits_scaling", 1)) != 1:  # Granite's
-        hidden = hidden / divisor
-    return linear_cross_entropy(*as_one_linear(model.get_output_embeddings(), hidden), batch.labels, reduction="sum")
-
-
-def _loss_of_logits(model: Any, batch: MicroBatch) -> Tensor:
-    with _documents_of(model, batch):
-        logits = type(model).forward(model, **_inputs(batch)).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), ignore_index=IGNORED, reduction="sum")
-
-
-def _documents_of(model: Any, batch: MicroBatch) -> AbstractContextManager[None]:
-    if model.restarts is not None:
-        model.restarts.lengths = batch.cu_seqlens.diff().tolist()
-    return packed_rows(batch.position_ids)
-
-
-def _decoder(model: Any) -> Any:
-    """Llama 4's `get_decoder` returns the whole model."""
-    inner = model.model if hasattr(model, "model") else model.get_decoder()
-    return getattr(inner, "language_model", inner)
-
-
-def _inputs(batch: MicroBatch) -> dict[str, Any]:
-    return {
-        "input_ids": batch.input_ids,
-        "position_ids": batch.position_ids,
-        # Given no mask, transformers would wait for the device to look for borders. Padding comes last, and needs none.
-        "attention_mask": torch.ones_like(batch.input_ids, dtype=torch.bool),
-        "moe_mask": batch.mask,
-        "use_cache": False,
-        "output_router_logits": False,
-    }
-
-
-def _beyond_a_plain_head(model: Any) -> str | None:
-    head = model.get_output_embeddings()
-    head = getattr(head, "base_layer", head)
-    if not isinstance(head, nn.Linear) or head.bias is not None:
-        return f"the head {head}"
-    for name in (
-        "final_logit_softcapping",
-        "logit_scale",
-        "output_multiplier",
-        "lm_head_multiplier",
-        "logits_mup_width_multiplier",
-    ):
-        if getattr(model.config.get_text_config(), name, None) not in (None, 1):
-            return f"config.{name}"
-    return None
+def shifted_labels(given: dict[str, Any]) -> Tensor | None:
+    """The token that each position should predict."""
+    labels = given.get("labels")
+    if not isinstance(labels, Tensor) or given.get("shift_labels") is not None:
+        return None if labels is None else given.get("shift_labels")
+    return F.pad(labels[..., 1:], (0, 1), value=given.get("ignore_index", IGNORED))

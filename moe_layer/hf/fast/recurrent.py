@@ -1,11 +1,12 @@
 """What else carries information along a row, and must stop at the borders of documents."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moe_layer.hf.fast.documents import Documents
 from moe_layer.hf.internals import uses_attention_interface
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import routed_experts
@@ -44,21 +45,17 @@ def recurrent_mixers(model: Any) -> list[nn.Module]:
     ]
 
 
-class Restarts:
-    """Runs each recurrent mixer on one document at a time. `lengths` must hold until the micro-batch's backward."""
+def restarting_at(mixer: nn.Module, documents: Documents) -> Callable[..., Any]:
+    """A `forward` that runs the mixer on one document at a time."""
 
-    def __init__(self, model: Any) -> None:
-        self.mixers = recurrent_mixers(model)
-        self.lengths: list[int] = []
-        for mixer in self.mixers:
-            mixer.forward = torch.compiler.disable(functools.partial(self._forward, mixer))
-
-    def _forward(self, mixer: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if "attention_mask" in kwargs:
             kwargs["attention_mask"] = None  # padding is a document of its own
-        documents = hidden_states.flatten(0, 1)[None].split(self.lengths, 1)
-        results = [type(mixer).forward(mixer, document, *args, **kwargs) for document in documents]
+        pieces = hidden_states.flatten(0, 1)[None].split(documents.lengths, 1)
+        results = [type(mixer).forward(mixer, piece, *args, **kwargs) for piece in pieces]
         returns_tuple = isinstance(results[0], tuple)
         joined = torch.cat([result[0] if returns_tuple else result for result in results], 1)
         joined = joined.view(*hidden_states.shape[:2], -1)
         return (joined, *results[0][1:]) if returns_tuple else joined
+
+    return forward

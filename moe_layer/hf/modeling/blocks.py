@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.core.autograd_state import in_backward
 from moe_layer.core.checks import INDICES
 from moe_layer.core.types import Routing
 from moe_layer.hf.modeling.experts import take_over
@@ -42,17 +41,9 @@ class SwappedBlock(MoELayer):
 
     family: Family
     input_jitter: float
-    padding_mask: Tensor | None = None  # lent by the decoder layer for the length of its forward
-    was_masked = False  # in the decoder layer's latest forward
 
     def forward(self, x: Tensor, mask: Tensor | None = None, routing: Routing | Tensor | None = None) -> Any:
-        if mask is None and self.padding_mask is not None:
-            mask = self.padding_mask.to(x.device).reshape(x.shape[:-1])
-        elif mask is None and self._has_lost_its_mask():
-            raise RuntimeError(
-                "activation checkpointing is recomputing an MoE block without its decoder layer, which holds the "
-                "attention mask. Checkpoint whole decoder layers, as model.gradient_checkpointing_enable() does"
-            )
+        mask = self._lent_mask(x) if mask is None else mask
         if self.training and self.input_jitter > 0:
             x = x * torch.empty_like(x).uniform_(1 - self.input_jitter, 1 + self.input_jitter)
 
@@ -73,11 +64,6 @@ class SwappedBlock(MoELayer):
         given = None if given is None else self._per_token("routing", given, x, INDICES).long()
         logits, weights, expert_ids = self.bare_router.reorder(*self.router(x, mask, given))
         return Routing(expert_ids, weights), logits
-
-    def _has_lost_its_mask(self) -> bool:
-        config = self.config
-        shapes_gradients = config.has_aux_loss or config.skip_padding or config.capacity_factor is not None
-        return shapes_gradients and not torch.compiler.is_compiling() and self.was_masked and in_backward()
 
     @property
     def bare_router(self) -> SwappedRouter:

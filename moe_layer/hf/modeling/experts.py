@@ -37,6 +37,8 @@ class StockActivationExperts(Experts):
     `config.activation` says only whether there is a gate.
     """
 
+    is_fused = False
+
     def local_experts(self, x: Tensor, adapter: Adapter | None) -> LocalExperts:
         config = self.config
         return UnfusedExperts(

@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moe_layer.core.checks import require
 from moe_layer.core.tracing import call_with_temporary_assignments
-from moe_layer.hf.modeling.blocks import SwappedBlock
 from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.adopted import AdoptedExperts
+from moe_layer.nn.layer import MoELayer
 from moe_layer.nn.router import Router
 
 
 class _LendsMask(nn.Module):
     """Goes in front of a decoder layer's class."""
 
-    moe_blocks: tuple[SwappedBlock | AdoptedExperts, ...]
+    moe_blocks: tuple[MoELayer | AdoptedExperts, ...]
 
     def forward(
         self,
@@ -99,21 +100,37 @@ class _MaskFromArguments:
             if not isinstance(mask, Tensor) or mask.ndim != 2:
                 return None
             mask = mask[:, -length:]  # it covers cached tokens too
-        return args, {**kwargs, "moe_mask": mask != 0}
+        mask = mask != 0
+        if given.get("moe_mask") is None and not torch.compiler.is_compiling():
+            mask.is_from_attention_mask = True
+        return args, {**kwargs, "moe_mask": mask}
 
 
-def connect_mask(model: nn.Module) -> None:
-    """`model` is the innermost transformers model around the blocks: the one that holds the list of layers."""
+def is_from_attention_mask(moe_mask: Tensor | None) -> bool:
+    """Whether the hook above made it, and not the caller."""
+    return getattr(moe_mask, "is_from_attention_mask", False)
+
+
+def connect_masks(model: nn.Module) -> None:
+    """Also reaches layers that were placed by hand. Calling it again takes in those that have come since."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            _connect_mask(module)
+
+
+def _connect_mask(model: nn.Module) -> None:
+    """Does nothing unless `model` holds a list of layers with MoE blocks in them."""
     stacks = [child for child in model.children() if isinstance(child, nn.ModuleList)]
     layers = [layer for stack in stacks if _blocks_in(stack) for layer in stack]
     for layer in layers:
         mix_in(_LendsMask, layer)
         layer.moe_blocks = _blocks_in(layer)  # type: ignore[assignment]
-    if layers:
+    if layers and not hasattr(model, "moe_routers"):
         model.register_forward_pre_hook(_MaskFromArguments(model), with_kwargs=True)
-        model.moe_routers = tuple(m for m in model.modules() if isinstance(m, Router))  # type: ignore[assignment]
         model.register_forward_pre_hook(_pass_replayed_routing, with_kwargs=True)
+    if layers:
+        model.moe_routers = tuple(m for m in model.modules() if isinstance(m, Router))  # type: ignore[assignment]
 
 
-def _blocks_in(module: nn.Module) -> tuple[SwappedBlock | AdoptedExperts, ...]:
-    return tuple(block for block in module.modules() if isinstance(block, SwappedBlock | AdoptedExperts))
+def _blocks_in(module: nn.Module) -> tuple[MoELayer | AdoptedExperts, ...]:
+    return tuple(block for block in module.modules() if isinstance(block, MoELayer | AdoptedExperts))

@@ -12,7 +12,7 @@ from moe_layer.hf.modeling.blocks import SwappedBlock, swap_block
 from moe_layer.hf.modeling.describe import adopted_fields, routing_fields, stored_fields
 from moe_layer.hf.modeling.experts import is_fused, is_on_interface, take_over
 from moe_layer.hf.modeling.families import CONFIG_FIELDS, Family, family_of
-from moe_layer.hf.modeling.masks import connect_mask
+from moe_layer.hf.modeling.masks import connect_masks
 from moe_layer.hf.modeling.training import prepare_for_training
 from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.config import MoEConfig
@@ -58,8 +58,7 @@ def swap(model: Model, **overrides: Any) -> Model:
         for key, attribute in family.config_attributes.items():
             if key in overrides and owner is not None:
                 setattr(model_config, attribute, _as_stored(config, key))
-    for owner in {plan.owner for plan in plans} - {None}:
-        connect_mask(owner)  # type: ignore[arg-type]
+    connect_masks(model)
     prepare_for_training(model)
     return model
 

@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from moe_layer.hf.internals import save_under_state_dict_keys
 from moe_layer.hf.modeling.adapters import watch_adapters
 from moe_layer.hf.modeling.blocks import SwappedBlock
-from moe_layer.hf.trainers.hooks import install
 from moe_layer.nn.balance import with_aux_loss
 from moe_layer.nn.experts import routed_experts
 
@@ -20,7 +19,6 @@ _caller_adds_aux_loss = ContextVar("caller_adds_aux_loss", default=False)
 
 
 def prepare_for_training(model: nn.Module) -> None:
-    install()
     for holder in model.modules():
         if not isinstance(holder, PreTrainedModel) or not any(routed_experts(holder)):
             continue
@@ -45,6 +43,12 @@ def aux_loss_is_the_callers() -> Iterator[None]:
         yield
     finally:
         _caller_adds_aux_loss.reset(token)
+
+
+def task_loss_holder(model: Any) -> tuple[Any, str]:
+    """The object and the attribute that hold the model's loss function, before any auxiliary loss is added."""
+    function = model.loss_function
+    return function if isinstance(function, _LossWithAux) else model, "loss_function"
 
 
 class _LossWithAux:

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from moe_layer.core.assignments import assigned
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel import local_part
+
+_GROUP_BYTES = 2**28
 
 
 class Reference(nn.Module):
@@ -36,28 +39,39 @@ class Reference(nn.Module):
     def _at_start(self) -> Iterator[None]:
         if any(experts.slot_of_expert is not None for _, experts in routed_experts(self.model)):
             raise ValueError("rebalance has moved experts, which the reference shares: give it a ref_model of its own")
-        training = {module: module.training for module in self.model.modules()}
-        self.model.eval()
         self._exchange()
         try:
-            yield
+            with assigned((module, "training", False) for module in self.model.modules()):
+                yield
         finally:
             self._exchange()
-            for module, was_training in training.items():
-                module.training = was_training
 
     def _exchange(self) -> None:
         """Through `.data`, unseen by autograd: DPO's backward is still to come, and finds its values as they were."""
         pairs = [*zip(self._trained(), self.start, strict=True)]
         pairs += [(self.model.get_buffer(key), start) for key, start in self.start_buffers.items()]
-        for pair in pairs:
-            current, other = (local_part(tensor)[0].data for tensor in pair)
-            held = current.clone()
-            current.copy_(other)
-            other.copy_(held)
+        # A few kernels serve each group of tensors, and the copy that is held meanwhile stays small.
+        for group in _groups([tuple(local_part(tensor)[0].data for tensor in pair) for pair in pairs]):
+            currents, others = zip(*group, strict=True)
+            held = [torch.empty_like(current) for current in currents]
+            for targets, sources in ((held, currents), (currents, others), (others, held)):
+                torch._foreach_copy_(targets, sources)
 
     def _trained(self) -> list[Tensor]:
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # or it would go on with a gathered copy
         return [self.model.get_parameter(key) for key in self.keys]
+
+
+def _groups(pairs: list[tuple[Tensor, ...]]) -> Iterator[list[tuple[Tensor, ...]]]:
+    group: list[tuple[Tensor, ...]] = []
+    size = 0
+    for pair in pairs:
+        if group and (size + pair[0].nbytes > _GROUP_BYTES or pair[0].dtype != group[0][0].dtype):
+            yield group
+            group, size = [], 0
+        group.append(pair)
+        size += pair[0].nbytes
+    if group:
+        yield group

@@ -2,18 +2,22 @@
 
 import functools
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import Trainer
 
+from moe_layer.core.assignments import assigned
+from moe_layer.hf.modeling.masks import connect_masks
 from moe_layer.hf.modeling.training import aux_loss_is_the_callers
 from moe_layer.hf.trainers.callback import BalanceCallback
+from moe_layer.hf.trainers.metrics import MetricsCallback
 from moe_layer.hf.trainers.rules import check_settings
 from moe_layer.hf.trainers.saving import SavingTrainer
+from moe_layer.hf.trainers.speed import FastTrainer
 from moe_layer.hf.trainers.trl import silence_stock_aux_loss
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.nn.balance import with_aux_loss
@@ -29,7 +33,9 @@ def adopt(trainer: Any) -> "MoETrainer":
         trainer.__class__ = _with_ours(trainer.__class__)
         callbacks = trainer.callback_handler.callbacks
         others = [callback for callback in callbacks if not isinstance(callback, BalanceCallback)]
-        callbacks[:] = [BalanceCallback(), *others]  # which then see the step's statistics
+        trainer.moe_metrics = MetricsCallback()
+        callbacks[:] = [BalanceCallback(), *others, trainer.moe_metrics]  # the others then see the step's statistics
+    connect_masks(trainer.model)  # to layers that were placed by hand
     return trainer
 
 
@@ -39,23 +45,42 @@ def _with_ours(theirs: Any) -> type:
     return type(theirs.__name__, bases, {"__module__": theirs.__module__})
 
 
-class MoETrainer(SavingTrainer):
+class MoETrainer(FastTrainer, SavingTrainer):
+    moe_metrics: MetricsCallback
+    _has_aux_loss = True  # until `prepare_moe_training` knows
+
     def prepare_moe_training(self) -> None:
         """Whatever would go wrong later is refused here, before the first step."""
         check_settings(self)
         silence_stock_aux_loss(self)
         self.check_savable()
+        self.take_fast_path()
+        self._has_aux_loss = any(layer.config.has_aux_loss for _, layer in moe_layers(self.model))
+
+    def finish_moe_training(self) -> None:
+        """Also after an error."""
+        self.release_fast_path()
+        self.moe_metrics.close()
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        meter = self.moe_metrics.meter
+        with nullcontext() if meter is None else meter.phase("forward_backward"):
+            return self._balanced_step(model, inputs, num_items_in_batch)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        self.moe_metrics.add_to(logs, "wandb" in self.args.report_to)
+        super().log(logs, *args, **kwargs)
+
+    def _balanced_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
         """Hands the balance loss its scale where every kind of loss passes: on the way into backward."""
-        if not any(layer.config.has_aux_loss for _, layer in moe_layers(self.model)):
+        if not self._has_aux_loss:
             return super().training_step(model, inputs, num_items_in_batch)
         share, backward = self._share_of_step(inputs, num_items_in_batch), self.accelerator.backward
 
         def backward_with_aux_loss(loss: Tensor, **kwargs: Any) -> None:
             backward(with_aux_loss(loss, self.model, weight=share), **kwargs)
 
-        with mock.patch.object(self.accelerator, "backward", backward_with_aux_loss), aux_loss_is_the_callers():
+        with assigned([(self.accelerator, "backward", backward_with_aux_loss)]), aux_loss_is_the_callers():
             return super().training_step(model, inputs, num_items_in_batch)
 
     def _share_of_step(self, inputs: Any, num_items_in_batch: Any) -> float | Tensor:

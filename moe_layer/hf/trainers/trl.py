@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from torch import nn
 
+from moe_layer.core.assignments import assigned
 from moe_layer.hf.trainers.reference import Reference
+from moe_layer.hf.trainers.trl_head import beside_ours
 from moe_layer.hf.weights.saving import iter_weights
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.lora.updates import find_updates
@@ -27,14 +28,15 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
     if is_special:
         _check_arguments(model, given)
     had_reference_adapter = "ref" in getattr(model, "peft_config", ())
-    with ExitStack() as patches:
-        if is_special and hasattr(module, "create_model_from_path"):
-            # For its reference TRL would load the whole stock model on every rank.
-            patches.enter_context(
-                mock.patch.object(module, "create_model_from_path", side_effect=lambda *_, **__: Reference(model))
-            )
-        if hasattr(module, "hash_module"):
-            patches.enter_context(mock.patch.object(module, "hash_module", _over_shards(module.hash_module)))
+    replaced: dict[str, Any] = {}
+    if is_special and hasattr(module, "create_model_from_path"):
+        # For its reference TRL would load the whole stock model on every rank.
+        replaced["create_model_from_path"] = lambda *_, **__: Reference(model)
+    if hasattr(module, "hash_module"):
+        replaced["hash_module"] = _over_shards(module.hash_module)
+    if hasattr(module, "add_fused_lm_head"):
+        replaced["add_fused_lm_head"] = beside_ours(module.add_fused_lm_head, trainer)
+    with assigned((module, name, value) for name, value in replaced.items()):
         yield
     silence_stock_aux_loss(trainer)
     if not is_special:

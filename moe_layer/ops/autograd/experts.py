@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.core.op_roles import declare_role
 from moe_layer.core.types import PLAIN, ExpertsCall, ExpertWeights, Permutation, Projection, Weight
 from moe_layer.kernels import sort
 from moe_layer.kernels.experts import ExpertsPass, Remote, empty_gradient
@@ -131,6 +132,7 @@ _forward_op = kernel_op("experts", f"(Tensor[] tensors, {border.SCALARS}) -> Ten
 _backward_op = kernel_op(
     "experts_backward", f"(Tensor[] tensors, Tensor[] kept, Tensor dy, str wanted, {border.SCALARS}) -> Tensor[]"
 )(_backward)
+declare_role("experts", "moe_layer::experts")
 _forward_op.register_fake(_fake_forward)
 _backward_op.register_fake(
     lambda tensors, _, dy, wanted, *scalars: empty_gradients(tensors, scalars, wanted.split(","))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed.device_mesh import DeviceMesh
 
 from moe_layer.core.precision import accumulation_dtype, compute_dtype
 from moe_layer.core.types import Permutation, Routing
@@ -34,6 +35,8 @@ from moe_layer.parallel.wire import Arrival, Wire
 
 class AllToAllDispatcher:
     """One layer's dispatcher. Rank r of the wire holds the r-th equal run of experts."""
+
+    left_open: tuple[DeviceMesh, Wire] | None = None  # if the user chose no dispatch: the mesh, and the first wire
 
     def __init__(
         self, config: MoEConfig, wire: Wire, meter: TrafficMeter, *, layer: int = 0, max_rows: int | None = None

@@ -23,12 +23,13 @@ def plan_chunks(tokens: int, top_k: int, ranks: int, experts_per_rank: int, row_
     """`row_bytes` is the scratch that backward needs for a pair. `keeps` is False if it recomputes, or will not run."""
     worst_a_token = ranks * top_k if top_k <= experts_per_rank else ranks * experts_per_rank
     longest = min(CHUNK_TOKENS, max(_SCRATCH_BYTES // (worst_a_token * row_bytes), _FEWEST_TOKENS))
-    count = -(-tokens // longest)
+    count = int((tokens + longest - 1) // longest)  # compiled code serves all token counts with as many chunks
     chunks = []
     for index in range(count):
         start, stop = tokens * index // count, tokens * (index + 1) // count
         rows, usual_rows = (stop - start) * worst_a_token, (stop - start) * top_k
-        chunks.append(Chunk(slice(start, stop), rows, usual_rows, min(int(HEADROOM * usual_rows), rows) * keeps))
+        kept_rows = rows if worst_a_token <= HEADROOM * top_k else usual_rows * int(4 * HEADROOM) // 4
+        chunks.append(Chunk(slice(start, stop), rows, usual_rows, kept_rows if keeps else 0))
     return chunks
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.core.op_roles import declare_role
 from moe_layer.core.types import ExpertsCall, ExpertWeights, Fp8, GradDestination, Permutation, Projection
 from moe_layer.kernels.experts import ExpertsPass, Remote, empty_gradient
 from moe_layer.kernels.quantise import empty_rows, quantise_rows
@@ -49,7 +50,7 @@ class _Layout:
         (T, K), (self.held, H, I) = call.expert_ids.shape, call.experts.down.weight.shape
         self.call, self.ranks, self.width = call, ranks, call.experts.up.weight.shape[1]
         keeps, row_bytes = call.options.kept_rows > 0, (H + I + self.width) * call.x.element_size()
-        self.chunks = plan_chunks(int(T), K, ranks, self.held, row_bytes, bool(keeps))
+        self.chunks = plan_chunks(T, K, ranks, self.held, row_bytes, bool(keeps))
         self.keeps_tokens = bool(keeps) and keeps_gathered_tokens(K, ranks)
 
     def empty_results(self) -> list[Tensor]:
@@ -215,6 +216,7 @@ _backward_op = kernel_op(
     "dispatched_experts_backward",
     f"(Tensor handle, Tensor[] tensors, Tensor[] kept, Tensor dy, str wanted, {border.SCALARS}) -> Tensor[]",
 )(_backward)
+declare_role("experts", "moe_layer::dispatched_experts")
 _forward_op.register_fake(_fake_forward)
 _backward_op.register_fake(_fake_backward)
 _forward_op.register_autograd(_differentiate, setup_context=_keep)

@@ -12,10 +12,16 @@ from moe_layer.parallel.wire import Arrival, SlotWire
 
 _EXCHANGES: "weakref.WeakValueDictionary[int, SlotExchange]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+_NOT_COMPILED = -1  # in the place of a number of tokens
+_REASON_BYTES = 400
+
+
+class PeerNotCompiledError(RuntimeError):
+    """Some of the ranks that share a layer's experts have compiled it, and others cannot."""
 
 
 class SlotExchange:
-    trusting = False  # the caller vouches that all ranks make the same calls on as many tokens
+    skips_shape_check = False  # the caller vouches that all ranks make the same calls on as many tokens
 
     def __init__(self, wire: SlotWire, meter: TrafficMeter, layer: int) -> None:
         self.wire, self.meter, self.layer = wire, meter, layer
@@ -39,6 +45,12 @@ class SlotExchange:
         if len(set(calls)) > 1:
             raise RuntimeError('a compiled layer with dispatch="fixed" needs the same inputs to train on every rank')
 
+    def require_all_uncompiled(self, reason: str) -> None:
+        """For a rank that could not compile this layer. An eager layer's exchanges differ from a compiled one's."""
+        table = self.wire.between_hosts([_NOT_COMPILED, *[0] * len(Call._fields)])
+        if any(row[0] != _NOT_COMPILED for row in table):
+            self._raise_for_peers(table, reason)
+
     def gather(self, rows: Tensor) -> Arrival:
         return self._metered(self.wire.gather(rows), rows.nbytes, rows.device)
 
@@ -47,10 +59,19 @@ class SlotExchange:
 
     def _from_every_rank(self, tokens: int, call: Call) -> tuple[list[int], list[Call]]:
         """Between the hosts, which do not wait for their devices."""
-        table = [[tokens, *call]] if self.trusting else self.wire.between_hosts([tokens, *call])
+        table = [[tokens, *call]] if self.skips_shape_check else self.wire.between_hosts([tokens, *call])
+        if any(row[0] == _NOT_COMPILED for row in table):
+            self._raise_for_peers(table, "")
         calls = [Call(*row[1:]) for row in table]
         require_in_step(calls)
         return [row[0] for row in table], calls
+
+    def _raise_for_peers(self, table: list[list[int]], own_reason: str) -> None:
+        """Every rank raises, and each with the reason of the first that failed."""
+        reasons = self.wire.between_hosts(list(own_reason.encode()[:_REASON_BYTES].ljust(_REASON_BYTES)))
+        rank = next(rank for rank, row in enumerate(table) if row[0] == _NOT_COMPILED)
+        reason = bytes(reasons[rank]).decode(errors="ignore").strip()
+        raise PeerNotCompiledError(f"rank {rank} of those that share the experts could not compile a layer ({reason})")
 
     def _metered(self, arrival: Arrival, slot_bytes: int, device: torch.device) -> Arrival:
         self.meter.stats.bytes_sent += slot_bytes * (self.wire.size - 1)

@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from moe_layer.optim.groups import parameter_groups
 from moe_layer.parallel import global_state_dict
-from moe_layer.train.data.batch import MicroBatch
 from moe_layer.train.engines.optimizers import set_lr
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.source import Source
@@ -36,10 +35,10 @@ class DeepSpeedEngine:
             **layout,
         )
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        return self._engine(batch)
+    def forward(self, **inputs: Any) -> Any:
+        return self._engine(**inputs)
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
         if not last:
             self._engine.step()  # which only counts the micro-batch

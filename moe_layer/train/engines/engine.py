@@ -1,12 +1,11 @@
 """What the loop needs of FSDP2 or DeepSpeed, and the choice between them."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from moe_layer.hf.fast.head import attach_loss
-from moe_layer.train.data.batch import MicroBatch
 from moe_layer.train.engines.deepspeed import DeepSpeedEngine
 from moe_layer.train.engines.fsdp import FSDPEngine
 from moe_layer.train.launch.world import World
@@ -21,10 +20,12 @@ class Engine(Protocol):
 
     model: Any  # the transformers model, sharded
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        """The sum of the targets' losses."""
+    @property
+    def backward(self) -> Callable[[Tensor, bool], None] | None:
+        """Takes a loss, and whether it is the step's last. None where `loss.backward()` will do."""
 
-    def backward(self, loss: Tensor, *, last: bool) -> None: ...
+    def forward(self, **inputs: Any) -> Any:
+        """Calls the model."""
 
     def step(self, lr: float) -> float:
         """Clips, updates, and returns the norm before clipping. If that is not finite, nothing is updated."""
@@ -47,7 +48,6 @@ def build_engine(source: Source, config: Config, world: World) -> Engine:
         engine = DeepSpeedEngine(source, config, world, layout)
     else:
         engine = FSDPEngine(source, config, world, layout)
-    attach_loss(engine.model, fused=config.train.loss == "fused")
     engine.model.train()
     engine.model.config.architectures = [type(engine.model).__name__.removeprefix("FSDP")]  # for the checkpoints
     return engine

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.train.data.batch import MicroBatch
 from moe_layer.train.engines.optimizers import build_optimizer, set_lr
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.source import Source
@@ -13,22 +12,15 @@ from moe_layer.train.settings.config import Config
 
 
 class FSDPEngine:
+    backward = None
+
     def __init__(self, source: Source, config: Config, world: World, layout: dict[str, Any]) -> None:
         compute_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
         self.model = source.build(compute_dtype=compute_dtype, device=world.device, **layout)
         self._optimizer = build_optimizer(self.model, config)
-        self._reduces_once = bool(config.train.reduce_once)
-        if self._reduces_once:
-            self.model.set_reshard_after_forward(False)
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        return self.model(batch)
-
-    def backward(self, loss: Tensor, *, last: bool) -> None:
-        if self._reduces_once:
-            self.model.set_requires_gradient_sync(last)
-            self.model.set_reshard_after_backward(last)
-        loss.backward()
+    def forward(self, **inputs: Any) -> Any:
+        return self.model(**inputs)
 
     def step(self, lr: float) -> float:
         set_lr(self._optimizer, lr)

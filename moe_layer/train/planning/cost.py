@@ -1,6 +1,6 @@
 """The time of a step, well enough to rank the choices. The rates are an H100's; only their ratios matter."""
 
-from moe_layer.train.planning.memory import chunks_of, frozen_expert_bytes
+from moe_layer.train.planning.memory import frozen_expert_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
 _FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
@@ -42,7 +42,7 @@ def _micro_batch_seconds(setup: Setup) -> float:
 def _exposed_exchange(setup: Setup, choice: Choice) -> float:
     """Nothing hides a layer's first chunk on its way out, or most of its last on the way back."""
     sparse = [layer for layer in setup.model.layers if layer.moe is not None]
-    tokens = chunks_of(setup, sparse[0], choice.micro_batch_size * setup.seq_len)[0].size
+    tokens = setup.activations.chunks(sparse[0], choice.micro_batch_size * setup.seq_len)[0].size
     sent = tokens * setup.model.hidden * setup.itemsize * (setup.ep - 1)
     return len(sparse) * _EXPOSED_TRANSFERS * sent / _LINK_BYTES
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moe_layer.step.recompute import LEVELS
 from moe_layer.train.planning.cost import step_seconds
 from moe_layer.train.planning.memory import memory_parts, usable_bytes
-from moe_layer.train.planning.setup import RECOMPUTE, Choice, Setup
+from moe_layer.train.planning.setup import Choice, Setup
 
 _AS_QUICK = 1.01  # less is not worth memory
 _MOST_RANKS = 4096  # that a remedy names
@@ -39,7 +40,7 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
 
 def _choices(setup: Setup) -> Iterator[Choice]:
     for size in [setup.micro_batch_size] if setup.micro_batch_size else _divisors(setup.rows):
-        for recompute in [setup.recompute] if setup.recompute else RECOMPUTE:
+        for recompute in [setup.recompute] if setup.recompute else LEVELS:
             may_wait = size < setup.rows and setup.zero_stage is None and not (setup.packed and setup.ranks == 1)
             for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
                 yield Choice(size, recompute, once)
@@ -67,7 +68,7 @@ Changes = Iterator[tuple[str, Setup]]
 
 
 def _recompute_more(setup: Setup) -> Changes:
-    for level in RECOMPUTE[RECOMPUTE.index(setup.recompute or "all") + 1 :]:
+    for level in LEVELS[LEVELS.index(setup.recompute or "all") + 1 :]:
         yield f"train.recompute={level}", replace(setup, recompute=level)
 
 

@@ -4,16 +4,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_layer.lora.files import stored_settings
+from moe_layer.parallel.dispatch.connect import suits_fixed_dispatch
+from moe_layer.step.activations import Activations
 from moe_layer.train.checkpoint.files import read_manifest
 from moe_layer.train.models.lora import experts_format
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
 from moe_layer.train.settings.config import Config
-
-RECOMPUTE = ("none", "experts", "most", "all")
-
-_NODE_GPUS = 8
-_FEWEST_LIVE_IN_A_NODE, _FEWEST_LIVE_BETWEEN_NODES = 0.2, 0.75  # the share of a slot's rows that have work
 
 
 class Choice(NamedTuple):
@@ -43,6 +40,7 @@ class Setup:
     fused_loss: bool
     dispatch: str | None  # None: open
     compiled: bool
+    adapts_experts: bool = True  # if there are adapters
 
     @property
     def rows(self) -> int:
@@ -56,11 +54,22 @@ class Setup:
 
     @property
     def fixed_dispatch(self) -> bool:
-        """It sends every token to every rank. In a node, compiled layers win that back unless most rows are dead."""
-        if self.dispatch is not None:
-            return self.dispatch == "fixed"
-        live = min(1 - (1 - 1 / self.ep) ** moe.top_k for moe in self.model.moes)
-        return live >= (_FEWEST_LIVE_IN_A_NODE if self.ep <= _NODE_GPUS else _FEWEST_LIVE_BETWEEN_NODES)
+        return suits_fixed_dispatch(self.model.moes, self.ep) if self.dispatch is None else self.dispatch == "fixed"
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(
+            self.model.layers,
+            self.model.hidden,
+            self.itemsize,
+            self.compiled,
+            ep=self.ep,
+            fixed_dispatch=self.fixed_dispatch,
+            frozen=self.lora_rank > 0,
+            lora_rank=self.lora_rank * self.adapts_experts,
+            packed=self.packed,
+            gathers_experts=self.dp > 1 and self.zero_stage is None,
+        )
 
     @property
     def trained_dense(self) -> int:
@@ -69,8 +78,8 @@ class Setup:
 
     @property
     def trained_experts(self) -> int:
-        layers = self.model.layers
-        return self.lora_rank * sum(layer.expert_adapters for layer in layers) if self.lora_rank else self.model.experts
+        adapters = self.adapts_experts * sum(layer.expert_adapters for layer in self.model.layers)
+        return self.lora_rank * adapters if self.lora_rank else self.model.experts
 
     @property
     def moment_bytes(self) -> int:

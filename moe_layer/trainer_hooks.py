@@ -24,8 +24,8 @@ _TRL_TRAINERS = {
 }
 
 
-@functools.cache
 def install() -> None:
+    """`import moe_layer` calls this, since a layer that is placed by hand passes through no other entry point."""
     actions: dict[str, Callable[[ModuleType], None]] = dict.fromkeys(_TRL_TRAINERS, _wrap_trl_trainer)
     actions["transformers.trainer"] = _wrap_trainer
     for name in actions.keys() & sys.modules.keys():
@@ -69,11 +69,15 @@ def _wrap_trainer(module: Any) -> None:
 
     @functools.wraps(train)
     def check_and_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(trainer.model):  # which it may have become since the trainer was built
-            from moe_layer.hf.trainers.trainer import adopt
+        if not _is_ours(trainer.model):  # which it may have become since the trainer was built
+            return train(trainer, *args, **kwargs)
+        from moe_layer.hf.trainers.trainer import adopt
 
-            adopt(trainer).prepare_moe_training()
-        return train(trainer, *args, **kwargs)
+        adopt(trainer).prepare_moe_training()
+        try:
+            return train(trainer, *args, **kwargs)
+        finally:
+            trainer.finish_moe_training()
 
     module.Trainer.__init__, module.Trainer.train = build_and_adopt, check_and_train
 

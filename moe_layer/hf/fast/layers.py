@@ -1,0 +1,92 @@
+"""transformers' decoder layers under `step.Layers`: packed attention, and outputs collected through the compiler."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from moe_layer.core.assignments import Assignment
+from moe_layer.core.tracing import call_with_temporary_assignments
+from moe_layer.hf.fast.attention import packed_attention_settings
+from moe_layer.hf.fast.documents import Documents, Reach
+from moe_layer.hf.fast.recurrent import recurrent_mixers, restarting_at
+from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTES, collect_outputs_into, collected_outputs
+from moe_layer.nn.blocks import find_blocks
+from moe_layer.nn.config import MoEConfig
+from moe_layer.step.layers import Layers
+from moe_layer.step.recompute import class_forward
+
+
+def _collecting_forward(layer: nn.Module, *args: Any, moe_collects: tuple[str, ...], **kwargs: Any) -> Any:
+    """The layer's result, and what transformers' hooks within it record, such as router logits."""
+    return call_with_temporary_assignments(_collect, layer, moe_collects, args, kwargs)
+
+
+def _collect(layer: nn.Module, keys: tuple[str, ...], args: Any, kwargs: Any) -> tuple[Any, dict[str, list[Tensor]]]:
+    collected: dict[str, list[Tensor]] = {key: [] for key in keys}
+    undo = collect_outputs_into(collected)
+    try:
+        return class_forward(layer, *args, **kwargs), collected
+    finally:
+        undo()
+
+
+class DecoderLayers(Layers):
+    forward = staticmethod(_collecting_forward)
+    documents: Documents | None = None  # of the forward in progress, if its attention is packed
+
+    @staticmethod
+    def blocks_of(model: nn.Module) -> list[nn.Module]:
+        """Layers that share a parameter are among them, since they recompute and compile like any other."""
+        blocks = find_blocks(model)
+        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        beside = (layer for layers in lists if any(layer in blocks for layer in layers) for layer in layers)
+        return list(
+            dict.fromkeys([*blocks, *(each for each in beside if isinstance(each, GradientCheckpointingLayer))])
+        )
+
+    @functools.cached_property
+    def mixers(self) -> set[nn.Module]:
+        return set(recurrent_mixers(self.model))
+
+    def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
+        # The recomputation that was chosen takes the place of transformers' own.
+        settings = [*settings, *((layer, name, False) for name in CHECKPOINTING_ATTRIBUTES)]
+        kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
+        if (documents := self.documents) is not None:
+            settings += self._packed_settings(layer, documents)
+            args = tuple(documents.starts(each) if isinstance(each, Reach) else each for each in args)
+            kwargs = {
+                name: documents.starts(each) if isinstance(each, Reach) else each for name, each in kwargs.items()
+            }
+        wanted = collected_outputs()
+        keys = tuple(key for key in wanted if "hidden_states" not in key)  # those are recorded around the layer
+        result, collected = super().run(layer, settings, args, kwargs | {"moe_collects": keys})
+        for key, values in collected.items():
+            wanted[key] += values
+        return result
+
+    def _packed_settings(self, layer: nn.Module, documents: Documents) -> list[Assignment]:
+        attention, moe_parts, mixers = self._parts[layer]
+        settings = [*attention, *((mixer, "forward", restarting_at(mixer, documents)) for mixer in mixers)]
+        if documents.source is not None:  # nobody will read what the experts make of padding
+            settings += [(part, "config", _skipping_padding(part.config)) for part in moe_parts]
+        return settings
+
+    @functools.cached_property
+    def _parts(self) -> dict[nn.Module, tuple[list[Assignment], list[Any], list[nn.Module]]]:
+        return {
+            layer: (
+                packed_attention_settings(layer),
+                [part for part in layer.modules() if isinstance(vars(part).get("config"), MoEConfig)],
+                [child for child in layer.children() if child in self.mixers],
+            )
+            for layer in self.blocks
+        }
+
+
+@functools.cache
+def _skipping_padding(config: MoEConfig) -> MoEConfig:
+    return replace(config, skip_padding=True)

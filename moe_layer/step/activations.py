@@ -1,0 +1,189 @@
+"""The memory that decoder layers need beside their weights, in bytes. docs/memory.md explains each term."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from moe_layer.core.formats import bytes_per_weight, scratch_bytes
+from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.experts import routed_experts
+from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
+from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks
+
+UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
+
+_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj")  # the usual names for what follows attention, or a recurrence
+_UNEVEN = 1.25  # the pairs that a rank has room for, over the mean
+_RECURRENT_COPIES = 32  # what transformers' chunked recurrences keep, in fp32, in units of their output
+
+
+@dataclass(frozen=True)
+class LayerSizes:
+    """A decoder layer. Widths are numbers for each token."""
+
+    dense: int  # parameters outside the routed experts
+    gemm_width: int  # the outputs of all its linear layers
+    attention_width: int  # the output of attention, or of the recurrence in its place
+    recurrent: bool
+    adapted_width: int  # the inputs and outputs of the linear layers that get adapters
+    moe: MoEConfig | None
+
+    @classmethod
+    def of(cls, block: nn.Module, adapted: Collection[nn.Module] = ()) -> "LayerSizes":
+        stacks = [experts for _, experts in routed_experts(block)]
+        linears = {
+            name.removesuffix(".base_layer"): module
+            for name, module in block.named_modules()
+            if isinstance(module, nn.Linear) and ".lora_" not in name
+        }
+        outputs = [linear for name, linear in linears.items() if name.endswith(_OUTPUT_PROJECTIONS)]
+        return cls(
+            dense=count_parameters(block) - sum(map(count_parameters, stacks)),
+            gemm_width=sum(linear.out_features for linear in linears.values()),
+            attention_width=sum(linear.in_features for linear in outputs),
+            recurrent=any(isinstance(module, nn.Conv1d) for module in block.modules()),
+            adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
+            moe=stacks[0].config if stacks else None,
+        )
+
+    @property
+    def up_width(self) -> int:
+        """Of one pair's pre-activation."""
+        return 0 if self.moe is None else self.moe.up_width
+
+    @property
+    def experts(self) -> int:
+        """The parameters of all routed experts."""
+        moe = self.moe
+        return 0 if moe is None else moe.num_experts * moe.hidden_size * (self.up_width + moe.intermediate_size)
+
+    @property
+    def expert_adapters(self) -> int:
+        """Their adapters' parameters, at rank 1."""
+        moe = self.moe
+        return 0 if moe is None else moe.num_experts * (2 * moe.hidden_size + self.up_width + moe.intermediate_size)
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How the layers run, as far as their memory depends on it."""
+
+    layers: Sequence[LayerSizes]
+    hidden: int
+    itemsize: int  # of the dtype that the model computes in
+    compiled: bool
+    ep: int = 1
+    fixed_dispatch: bool = False
+    frozen: bool = False  # only adapters train
+    lora_rank: int = 0  # of the experts' adapters
+    packed: str | None = None  # the format of frozen experts
+    gathers_experts: bool = False  # FSDP2 does, for each layer
+
+    def kept(self, recompute: str, tokens: int) -> float:
+        """What the forward of all layers leaves for backward."""
+        return sum(count * self._kept(layer, recompute, tokens) for layer, count in Counter(self.layers).items())
+
+    def in_backward(self, recompute: str, tokens: int) -> float:
+        """What one layer's backward adds to that, in the layer where it is most."""
+        return max(self._backward_of(layer, recompute, tokens) for layer in set(self.layers))
+
+    def holes(self, tokens: int) -> int:
+        """Smaller tensors settle in the holes that a chunk's scratch leaves, and a CUDA graph cannot give them back."""
+        return max(self._chunk_scratch(layer, tokens) for layer in set(self.layers))
+
+    def chunks(self, layer: LayerSizes, tokens: int) -> list[Chunk]:
+        """As fixed dispatch would cut a micro-batch up."""
+        assert layer.moe is not None
+        held = layer.moe.num_experts // self.ep
+        return plan_chunks(tokens, layer.moe.top_k, self.ep, held, self._pair_bytes(layer), keeps=False)
+
+    def frozen_expert_bytes(self, layer: LayerSizes) -> float:
+        """Of all ranks."""
+        if (moe := layer.moe) is None:
+            return 0
+
+        def size(inputs: int) -> float:
+            return self.itemsize if self.packed is None else bytes_per_weight(self.packed, inputs)
+
+        H, I = moe.hidden_size, moe.intermediate_size
+        return moe.num_experts * H * (layer.up_width * size(H) + I * size(I))
+
+    def _kept(self, layer: LayerSizes, recompute: str, tokens: int) -> float:
+        H, size, moe = self.hidden, self.itemsize, layer.moe
+        width = float(H)
+        if recompute != "all":
+            width += layer.attention_width
+        if recompute in ("none", "experts"):
+            width += layer.gemm_width + (0 if moe is None else moe.num_experts)
+        # Eager layers choose only between keeping everything and keeping their input.
+        if recompute != "none" and (self.compiled or recompute != "experts"):
+            return tokens * (width if self.compiled else H) * size
+
+        # The norms' outputs, and a rotated or activated copy of what the inner GEMMs give. Eager norms keep fp32 too.
+        width += (H + layer.gemm_width) * (1 if self.compiled else 3)
+        width += layer.recurrent * _RECURRENT_COPIES * layer.attention_width * 4 / size
+        if moe is not None and recompute == "none":
+            width += self._rows_received(moe) * H + self._pairs(moe) * (layer.up_width + 2 * self.lora_rank)
+        return (tokens * width + self.lora_rank * layer.expert_adapters / self.ep) * size
+
+    def _backward_of(self, layer: LayerSizes, recompute: str, tokens: int) -> float:
+        """What was recomputed, the gradients that pass through, and the experts' scratch."""
+        H, size, moe = self.hidden, self.itemsize, layer.moe
+        total = self._kept(layer, "none", tokens) - self._kept(layer, recompute, tokens)
+        total += tokens * (3 * H + layer.attention_width) * size
+        total += 0 if self.frozen else layer.dense * (size + 4)
+        if moe is None:
+            return total
+
+        unchunked = tokens * self._pairs(moe) * (self._pair_bytes(layer) + H * size)
+        total += self._chunk_scratch(layer, tokens) or unchunked
+        return total + 2 * tokens * self._rows_received(moe) * H * size + self._expert_weights_in_use(layer)
+
+    def _chunk_scratch(self, layer: LayerSizes, tokens: int) -> int:
+        """For the worst case of one chunk, or 0 where there are no chunks."""
+        if layer.moe is None or self.ep == 1 or not self.fixed_dispatch:
+            return 0
+        return max(chunk.rows for chunk in self.chunks(layer, tokens)) * self._pair_bytes(layer)
+
+    def _pair_bytes(self, layer: LayerSizes) -> int:
+        assert layer.moe is not None
+        return (layer.up_width + layer.moe.intermediate_size + self.hidden) * self.itemsize
+
+    def _expert_weights_in_use(self, layer: LayerSizes) -> float:
+        """The copies of one layer's experts, and of their gradients, that exist while it runs."""
+        assert layer.moe is not None
+        size, local, moe = self.itemsize, layer.experts / self.ep, layer.moe
+        if not self.frozen:
+            # Gathered: this layer's, the next one's and the all-gather's buffer; the gradient and its copy in fp32.
+            return local * (4 * size + 4 if self.gathers_experts else size)
+        total = self.lora_rank * layer.expert_adapters / self.ep * (size + 4)
+        if self.packed is not None:
+            return total + scratch_bytes(moe.num_experts // self.ep, layer.up_width, moe.hidden_size, size)
+        return total + (3 * local * size if self.gathers_experts else 0)
+
+    def _pairs(self, moe: MoEConfig) -> float:
+        """That a rank computes, for each of its own tokens."""
+        return moe.top_k * (_UNEVEN if self.ep > 1 else 1)
+
+    def _rows_received(self, moe: MoEConfig) -> float:
+        """For each of a rank's own tokens. A token goes to a rank once, however many of its experts are there."""
+        if self.ep == 1:
+            return 0
+        if self.fixed_dispatch:
+            return self.ep
+        return min(self.ep, _UNEVEN * self.ep * (1 - (1 - 1 / self.ep) ** moe.top_k))
+
+
+def loss_bytes(tokens: int, hidden: int, vocabulary: int, itemsize: int, *, trains: bool, fused: bool) -> float:
+    """What the head and the loss need. `trains` says whether the head's weight gets a gradient."""
+    logits, head = tokens * vocabulary, trains * vocabulary * hidden
+    if not fused:
+        return 12 * logits + itemsize * head  # in fp32: their log-softmax, its gradient and theirs
+    chunk = min(itemsize * logits, CHUNK_BYTES if trains else FROZEN_CHUNK_BYTES)
+    return 4 * head + max(chunk, itemsize * head) + tokens * hidden * (4 + 3 * itemsize)

@@ -1,0 +1,85 @@
+"""Chooses the least recomputation that fits beside whatever a running script holds on its GPU."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from moe_layer.core.precision import compute_dtype
+from moe_layer.core.types import PLAIN
+from moe_layer.nn.experts import routed_experts
+from moe_layer.parallel.dispatch.fixed import FixedDispatcher
+from moe_layer.parallel.placement import local_part, mesh_of
+from moe_layer.step.activations import UNUSED, Activations, LayerSizes
+from moe_layer.step.recompute import LEVELS
+
+_MARGIN = 2**30  # for kernels and communicators that are loaded later
+
+
+class Budget:
+    """The room that a pass has once the gradients and the optimizer's state exist, and what the layers need of it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        hidden: Tensor,
+        *,
+        compiled: bool,
+        optimizer: torch.optim.Optimizer | None,
+    ) -> None:
+        self._activations = _activations(blocks, hidden, compiled)
+        self._room = usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device) - _MARGIN
+
+    def least_recompute(self, tokens: int, other_bytes: int) -> str:
+        """`other_bytes` is what the pass needs outside the layers, mostly for its loss."""
+        return next((level for level in LEVELS if self._need(level, tokens) + other_bytes <= self._room), LEVELS[-1])
+
+    def is_roomy(self, level: str, tokens: int, other_bytes: int) -> bool:
+        """Whether so many tokens would leave half of the room to whatever else the script does."""
+        return 2 * self._need(level, tokens) + other_bytes <= self._room
+
+    def _need(self, level: str, tokens: int) -> float:
+        activations = self._activations
+        passing = activations.kept(level, tokens) + activations.in_backward(level, tokens)
+        return (1 + 2 * UNUSED) * passing + activations.holes(tokens)
+
+
+def usable_bytes(device: torch.device) -> int:
+    """What could be allocated now, counting what the allocator and CUDA graphs could give back."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) -> Activations:
+    experts = next(experts for block in blocks for _, experts in routed_experts(block))
+    mesh = mesh_of(experts)
+    return Activations(
+        [LayerSizes.of(block) for block in blocks],
+        hidden.shape[2:].numel() if hidden.ndim > 2 else hidden.shape[-1],
+        compute_dtype(hidden).itemsize,
+        compiled,
+        ep=1 if mesh is None else mesh["ep"].size(),
+        fixed_dispatch=isinstance(experts.dispatcher, FixedDispatcher),
+        frozen=not experts.down_proj.requires_grad,
+        lora_rank=0 if experts.lora is None else experts.lora.rank,
+        packed=None if experts.weight_format == PLAIN else experts.weight_format,
+        gathers_experts=isinstance(experts, FSDPModule),
+    )
+
+
+def _yet_to_allocate(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> int:
+    """Missing gradients, and two moments for each weight that trains unless the optimizer has its state already."""
+    held = trained = missing = 0
+    for parameter in model.parameters():
+        size = local_part(parameter)[0].nbytes if parameter.device == device else 0
+        has_grad = parameter.requires_grad and parameter.is_leaf and parameter.grad is not None
+        held += size * (1 + has_grad)
+        trained += size * parameter.requires_grad
+        missing += size * (parameter.requires_grad and not has_grad)
+    if optimizer is not None:
+        return missing + (0 if optimizer.state else 2 * trained)
+    # Whatever is allocated beside the model is taken for the optimizer's.
+    return missing + max(2 * trained - (torch.cuda.memory_allocated(device) - held), 0)

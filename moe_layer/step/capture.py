@@ -1,0 +1,82 @@
+"""Capturing work as CUDA graphs that share one pool of memory."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from moe_layer.step.reporting import StepError, first_line
+
+Result = TypeVar("Result")
+Replay = Callable[[], None]
+
+
+class GraphPool:
+    """Nothing else can use a pool's memory until the pool and all its graphs are gone.
+
+    A graph may overwrite whatever was free when it was captured, so graphs that hand results to each other must be
+    replayed in the order of their capture.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream, self._handle = stream, torch.cuda.graph_pool_handle()
+        self.reserved_bytes = 0
+
+    @contextmanager
+    def growing(self) -> Iterator[None]:
+        """Surrounds captures. During one the allocator cannot free its cache, so that is done first."""
+        device = self._stream.device
+        torch.cuda.synchronize(device)
+        torch.clear_autocast_cache()
+        torch.cuda.empty_cache()
+        before, collects = torch.cuda.memory_reserved(device), gc.isenabled()
+        gc.disable()  # freeing an old graph would invalidate the capture
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            if collects:
+                gc.enable()
+        self.reserved_bytes += torch.cuda.memory_reserved(device) - before
+
+    def capture(self, run: Callable[[], Result]) -> tuple[Replay, Result]:
+        """Runs nothing on the GPU. The tensors that `run` returns get their values at each replay."""
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # NCCL's watchdog and the writer of checkpoints go on using CUDA, and a kernel may be loaded meanwhile.
+            graph.capture_begin(self._handle, capture_error_mode="relaxed")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = error.__context__ or error  # ending a capture that has failed raises an error of its own
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(str(cause)) from error
+            raise StepError(f"a micro-batch could not be captured ({first_line(cause)})", "cuda_graphs") from error
+        return graph.replay, result
+
+
+@contextmanager
+def noting_host_waits() -> Iterator[list[str]]:
+    """Once the block has ended, the list says where it waited for the GPU, which a capture cannot do."""
+    places: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "called a synchronizing")
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    for warning in caught:
+        if "called a synchronizing" in str(warning.message):
+            places.append(f"{warning.filename}:{warning.lineno}")
+        else:
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)

@@ -1,0 +1,56 @@
+"""The compiler and CUDA graphs on a CPU. Graphs are traced and partitioned, and a replay runs its Python again."""
+
+import functools
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch._dynamo.utils import counters
+
+from moe_layer.step import compiling, layer_capture, layer_graphs, layers
+
+
+def without_inductor(set_attribute=setattr):
+    """Which takes a minute on a CPU. Returns a function that counts the graphs compiled since."""
+    torch.compiler.reset()
+    counters.clear()
+    compiling.compiled.cache_clear()
+    compiling.compiled_part.cache_clear()
+    set_attribute(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    set_attribute(layer_graphs, "compile_with_inductor", torch._dynamo.lookup_backend("aot_eager"))
+    return lambda: counters["stats"]["unique_graphs"]
+
+
+class PoolOnHost:
+    """As with real graphs, a replay reads the tensors that its capture read, and writes to those that it returned."""
+
+    reserved_bytes, growing = 0, staticmethod(nullcontext)
+
+    def __init__(self, events):
+        self.events = events
+
+    def capture(self, run):
+        self.events.append("capture")
+        results, trains = run(), torch.is_grad_enabled()
+
+        def replay():
+            self.events.append("replay")
+            with torch.set_grad_enabled(trains):
+                for result, fresh in zip(results, run(), strict=True):
+                    if result is not None:
+                        result.data.copy_(fresh.data)
+
+        return replay, results
+
+
+def graphs_on_host(set_attribute):
+    """Returns the list of captures and replays."""
+    events = []
+    set_attribute(layers.Layers, "_may_capture", lambda *_: True)
+    set_attribute(layers, "Budget", lambda *_, **__: SimpleNamespace(is_roomy=lambda *_: True))
+    set_attribute(layer_graphs.LayerGraphs, "new_pool", lambda *_: PoolOnHost(events))
+    set_attribute(layer_capture, "unowned_view", torch.Tensor.detach)
+    set_attribute(torch.cuda, "synchronize", lambda *_: None)
+    set_attribute(torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state())
+    set_attribute(torch.cuda, "set_rng_state", lambda state, *_: torch.set_rng_state(state))
+    return events
