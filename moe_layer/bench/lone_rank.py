@@ -58,9 +58,11 @@ def route_evenly(model: nn.Module, tokens: int, device: torch.device) -> None:
 
 
 def _with_drawn_ids(experts: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Our layers call their experts with a `Routing`, and transformers' blocks with the ids and the weights apart."""
     x, routing, *others = arguments
-    ids: Tensor = experts.drawn_ids
-    return x, Routing(ids.to(routing.expert_ids.dtype), routing.weights), *others
+    chosen: Tensor = routing.expert_ids if isinstance(routing, Routing) else routing
+    ids = torch.where(chosen >= 0, experts.drawn_ids[: len(chosen)], chosen)  # padding keeps its -1
+    return x, Routing(ids, routing.weights) if isinstance(routing, Routing) else ids, *others
 
 
 class RandomDocuments(Batches):

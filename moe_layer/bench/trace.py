@@ -10,7 +10,7 @@ from moe_layer.bench.timing import Kernel
 
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _KINDS = {  # the first whose pattern is in a kernel's name
-    "attention": "flex_attention|flash|fmha|triton_tem",
+    "attention": "attention|flash|fmha|triton_tem",
     "routing, sorting and summing rows": "^moe_(route|sort|tile|combine|gather|sum|pair|group)",
     "quantising and unpacking": "quantise",
     "the experts' GEMMs": "^moe_(?!adamw|cross_entropy)",

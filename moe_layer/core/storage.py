@@ -1,5 +1,7 @@
-"""The pieces of torch's private API that make tensors which hold no memory."""
+"""The pieces of torch's private API for memory: tensors that hold none, and the allocator's settings."""
 
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,3 +19,12 @@ def unowned_view(tensor: Tensor) -> Tensor:
 def tensor_without_storage(subclass: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass whose `__torch_dispatch__` supplies its values."""
     return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
+
+
+def let_segments_grow() -> None:
+    """From now on the CUDA allocator's segments grow in place, so that a GPU can be filled without fragments.
+
+    Settings of the user's own are kept, and so is the allocator beside vLLM, whose pool cannot work with these.
+    """
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys() and "vllm" not in sys.modules:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

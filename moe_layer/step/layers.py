@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.checks import require, require_one_of
+from moe_layer.core.storage import let_segments_grow
 from moe_layer.core.tracing import compiler_settings, tracing_errors
 from moe_layer.nn.adopted import load_counters
 from moe_layer.nn.blocks import find_blocks
@@ -141,6 +142,8 @@ class Layers:
         }
         self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for each in self._experts)
         self.device = next(model.parameters()).device
+        if self.device.type == "cuda":
+            let_segments_grow()
         self._compiles = self.device.type == "cuda" if self._asked_compile is None else self._asked_compile
         if self._compiles and self.waits_for_host:
             self.observer.message(

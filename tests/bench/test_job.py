@@ -9,9 +9,17 @@ from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize(
-    "settings", ["parallel.dispatch=counted", "parallel.dispatch=fixed", "lora=experts model.quantize=nf4"]
+    "settings",
+    [
+        "parallel.dispatch=counted",
+        "parallel.dispatch=fixed",
+        "lora=experts model.quantize=nf4",
+        "parallel.dispatch=fixed --through loop",
+        "parallel.dispatch=fixed --through trainer",
+        "--through trl --document-tokens 0",
+    ],
 )
-def test_one_rank_of_four_runs_the_trainers_loop_alone(settings, tmp_path):
+def test_one_rank_of_four_runs_alone_through_each_interface(settings, tmp_path):
     job = ["model=tiny", "train.device=cpu", "parallel.ep=4", "train.seq_len=32", "train.global_batch_size=8"]
     command = ["bench", "job", *job, *settings.split(), "--steps", "1", "--json", str(tmp_path / "job.json")]
     assert run_ranks(main, 1, command, init_group=False) == [0]

@@ -1,5 +1,7 @@
 """`Trainer` and TRL's trainers on a sharded model, against the stock model under DDP on the same ranks."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -20,6 +22,8 @@ CONFIGS = {name: getattr(trl, f"{name.upper()}Config") for name in TRAINERS}
 TRAINERS["plain"], CONFIGS["plain"] = transformers.Trainer, transformers.TrainingArguments
 GENERATING = ("grpo", "rloo")
 WORDS = [f"{'ab' * (n % 5)} word {n * n}" for n in range(32)]
+# Times, our own metrics, and totals that start again with a resumed process.
+UNREPEATABLE = "time|per_s|flop|mfu|memory|^comm/|^routing/|^train_loss|num_tokens"
 LORA = {"rank": 2, "modules": ["self_attn"]}
 
 
@@ -58,20 +62,25 @@ def train(kind, folder, name, options, resume=None, callbacks=None, **settings):
 def train_model(model, kind, folder, name, resume=None, callbacks=None, **settings):
     if kind in GENERATING:
         settings |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+    if kind in GENERATING and settings.get("bf16"):  # sampled so evenly that rounding cannot change a completion
+        settings["generation_kwargs"] = {"temperature": 1e5, "top_k": 0}
     settings = {"max_steps": 4, "save_steps": 2, "eval_steps": 4, "eval_strategy": "steps"} | settings
     settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2}
     settings |= {"learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.5, "logging_steps": 1}
-    args = CONFIGS[kind](str(folder / name), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, **settings)
+    settings = {"use_cpu": True, "bf16": False} | settings
+    args = CONFIGS[kind](str(folder / name), report_to=[], disable_tqdm=True, **settings)
     job = TRAINERS[kind](model=model, args=args, callbacks=callbacks, **inputs_of(kind))
     job.train(resume and str(folder / resume))
     job.save_model()
-    keys = ("loss", "grad_norm", "eval_loss")
-    return {key: [entry[key] for entry in job.state.log_history if key in entry] for key in keys}
+    history = job.state.log_history
+    keys = {key for entry in history for key in entry if not re.search(UNREPEATABLE, key)}
+    return {key: [entry[key] for entry in history if key in entry] for key in keys}
 
 
-def assert_same_run(got, want):
+def assert_same_run(got, want, rel=2e-4, abs=2e-6):
+    """In everything that the other run logged."""
     for key, values in want.items():
-        assert got[key] == pytest.approx(values, rel=2e-4, abs=2e-6), key
+        assert got[key] == pytest.approx(values, rel=rel, abs=abs, nan_ok=True), key
     assert all(norm > 0 for norm in want["grad_norm"])
 
 

@@ -1,9 +1,12 @@
-"""`moe-layer bench job`: one rank of a training job, through the trainer's own loop, optimizer and metrics."""
+"""`moe-layer bench job`: one rank of a training job, through `train.py`, Trainer, TRL or a user's loop."""
 
 import argparse
+import importlib
 import json
+import math
 import statistics
 import time
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,18 +16,18 @@ import psutil
 import torch
 
 from moe_layer.bench import timing
+from moe_layer.bench.interfaces.base import Interface, Job
 from moe_layer.bench.lone_rank import RandomDocuments, lone_world, random_model, route_evenly
 from moe_layer.bench.mirror import NODE_LINK, Link, mirror_peers
 from moe_layer.bench.trace import Profile, read_trace
 from moe_layer.core.checks import require_int
+from moe_layer.metrics.record import Record
+from moe_layer.step.buckets import bucket_of
+from moe_layer.step.layers import layers_of
 from moe_layer.train.commands.plan import add_job_arguments, gpu_bytes, job_of
-from moe_layer.train.engines.engine import DTYPES, build_engine
 from moe_layer.train.errors import JobError, explaining_failures
 from moe_layer.train.launch.allocator import grow_in_place
 from moe_layer.train.launch.world import World
-from moe_layer.train.loop import Loop
-from moe_layer.train.monitor import Monitor
-from moe_layer.train.monitor.metrics_file import Record, read_metrics
 from moe_layer.train.planning import plan_job
 from moe_layer.train.planning.memory import GIB, usable_bytes
 from moe_layer.train.planning.resolve import Hardware, resolve
@@ -32,10 +35,22 @@ from moe_layer.train.run.request import Request
 from moe_layer.train.settings.config import changed
 
 _WARM_UP_STEPS = 3  # enough to compile, rehearse and capture, with one micro-batch a step
+_INTERFACES = {  # imported only when chosen
+    "train": "train.Train",
+    "trainer": "trainers.UnderTrainer",
+    "trl": "trainers.UnderTrl",
+    "loop": "loop.OwnLoop",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser, gpu_memory=None)
+    parser.add_argument(
+        "--through",
+        choices=_INTERFACES,
+        default="train",
+        help="train.py, transformers' Trainer, TRL's SFTTrainer, or a loop on Step (%(default)s)",
+    )
     parser.add_argument("--steps", type=int, default=3, help="that are timed, on each wire (%(default)s)")
     parser.add_argument(
         "--document-tokens", type=int, default=700, metavar="N", help="on average; 0: whole rows (%(default)s)"
@@ -54,10 +69,14 @@ def run(args: argparse.Namespace) -> int:
     config = request.config
     if config.engine.name != "fsdp" or config.parallel.rebalance_every:
         raise ValueError("bench job has no other ranks for engine=deepspeed or parallel.rebalance_every to talk to")
-    grow_in_place()
+    if args.through in ("trainer", "trl") and config.optimizer.precision != "fp32":
+        raise ValueError(f"--through {args.through} uses Trainer's own optimizer, so it needs optimizer.precision=fp32")
+    if args.through == "train":
+        grow_in_place()
     device = torch.device("cpu") if config.train.device == "cpu" else timing.default_device()
     results: dict[str, Any] = {"version": 1, "environment": timing.environment(device, "transformers"), "ranks": ranks}
-    print(f"{timing.describe(results['environment'])}\nRank 0 of {ranks}, with random weights and even routing")
+    print(timing.describe(results["environment"]))
+    print(f"Rank 0 of {ranks}, through {args.through}, with random weights and even routing")
     try:
         with explaining_failures(), lone_world(ranks, device) as world, TemporaryDirectory() as folder:
             results |= _measure(request, world, Path(folder), args)
@@ -75,47 +94,42 @@ def _measure(request: Request, world: World, folder: Path, args: argparse.Namesp
     print(*job.notes, sep="\n", flush=True)
     config = changed(job.config, {"train.steps": 0, "train.eval_every": 0, "train.profile_step": None})
     train, (planned, source) = config.train, random_model(config)
-    assert train.precision is not None
-    engine = build_engine(source, config, world)
-    route_evenly(engine.model, (train.micro_batch_size or 1) * train.seq_len, device)
     data = RandomDocuments(train, world.size, source.config.get_text_config().vocab_size, args.document_tokens)
-
-    results: dict[str, Any] = {"document_tokens": args.document_tokens, "wires": {}, "config": asdict(job.config)}
     wires = _wires(world, args)
-    options: dict[str, Any] = {"device": device, "dtype": DTYPES[train.precision], "group": world.control}
-    with Monitor(folder, engine.model, steps=len(wires) * (_WARM_UP_STEPS + args.steps) + 1, **options) as monitor:
-        loop = Loop(config, folder, world, engine, data, monitor)
+    module, name = _INTERFACES[args.through].split(".")
+    kind = getattr(importlib.import_module(f"moe_layer.bench.interfaces.{module}"), name)
+    interface: Interface = kind(
+        Job(config, source, world, data, folder), len(wires) * (_WARM_UP_STEPS + args.steps) + 1
+    )
+    route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * train.seq_len), device)
 
-        def advance(steps: int) -> list[Record]:
-            done = loop.config.train.steps
-            loop.config = changed(loop.config, {"train.steps": done + steps})
-            loop.run(done + 1)
-            monitor.flush()
-            return list(read_metrics(folder / "metrics.jsonl"))[-steps:]
-
-        for name, link in wires.items():
-            mirror_peers(engine.model, device, link)
-            if loop.config.train.steps == 0:
-                advance(1)
-                results["first_step_seconds"] = time.time() - psutil.Process().create_time()
-            warm_up = _WARM_UP_STEPS - 1 if loop.config.train.steps == 1 else 1  # a new wire needs new graphs
-            results["wires"][name] = _speed(advance(warm_up + args.steps)[warm_up:])
-            loop.release_graphs()
+    results: dict[str, Any] = {"through": args.through, "document_tokens": args.document_tokens, "wires": {}}
+    with closing(interface):
+        for wire, link in wires.items():
+            mirror_peers(interface.model, device, link)
+            warm_up = 1  # a new wire needs new graphs
+            if not results["wires"]:
+                interface.advance(1)
+                results["first_step_seconds"], warm_up = (
+                    time.time() - psutil.Process().create_time(),
+                    _WARM_UP_STEPS - 1,
+                )
+            results["wires"][wire] = _speed(interface.advance(warm_up + args.steps)[warm_up:])
+            interface.release_graphs()
+        results["recompute"] = getattr(layers_of(interface.model), "recompute", None)
         if size is not None:
             results["memory_gib"] = {
                 "reserved": torch.cuda.max_memory_reserved(device) / GIB,
                 "allocated": torch.cuda.max_memory_allocated(device) / GIB,
                 "planned": plan_job(config, planned, world.size, size).peak_bytes / GIB,
             }
-        monitor.message(_report(results))
+        print(_report(results), flush=True)
         if on_gpu and not args.no_profile:  # last, since a profiled process launches more slowly
-            profiled = loop.config.train.steps + 2
-            loop.config = changed(loop.config, {"train.profile_step": profiled})
-            advance(2)
-            if profile := read_trace(folder / f"trace-step-{profiled}.json"):
+            interface.advance(2, folder / "trace.json")
+            if profile := read_trace(folder / "trace.json"):
                 results |= {"idle_share": profile.idle_share, "kernel_ms": profile.kinds}
-                monitor.message(_report_profile(profile, args.kernels))
-    return results
+                print(_report_profile(profile, args.kernels))
+    return results | {"config": asdict(job.config)}
 
 
 def _limit_memory(device: torch.device, ranks: int, args: argparse.Namespace) -> int:
@@ -135,7 +149,7 @@ def _wires(world: World, args: argparse.Namespace) -> dict[str, Link | None]:
 
 
 def _speed(records: list[Record]) -> dict[str, float]:
-    if any(record["skipped"] for record in records):
+    if any(record.get("skipped") or not math.isfinite(record["grad_norm"]) for record in records):
         raise JobError("the gradient was not finite, so a step was skipped and its time would mislead")
     keys = ("tokens_per_s_per_gpu", "mfu", "time/step_ms", "time/optimizer_ms", "comm/exposed_ms")
     return {key: statistics.median(record[key] for record in records) for key in keys if key in records[0]}
@@ -145,12 +159,14 @@ def _report(results: dict[str, Any]) -> str:
     lines = ["", f"{'':16}{'tokens/s per GPU':>18}{'MFU':>8}{'step ms':>10}{'optimizer':>11}{'exposed':>9}"]
     for name, speed in results["wires"].items():
         mfu = f"{speed['mfu']:8.1%}" if "mfu" in speed else f"{'-':>8}"
-        times = f"{speed['time/step_ms']:10,.0f}{speed['time/optimizer_ms']:11,.0f}{speed['comm/exposed_ms']:9,.0f}"
+        optimizer = f"{speed['time/optimizer_ms']:11,.0f}" if "time/optimizer_ms" in speed else f"{'-':>11}"
+        times = f"{speed['time/step_ms']:10,.0f}{optimizer}{speed['comm/exposed_ms']:9,.0f}"
         lines.append(f"{name:16}{speed['tokens_per_s_per_gpu']:18,.0f}{mfu}{times}")
     if "modelled link" in results["wires"]:
         lines.append(f"The link is a MODEL of {NODE_LINK / 1e9:.0f} GB/s, for the tokens and for FSDP2's collectives.")
     if memory := results.get("memory_gib"):
         lines.append("Peak GiB: " + ", ".join(f"{size:.1f} {name}" for name, size in memory.items()))
+    lines.append(f"The layers ran with recompute={results['recompute']}.")
     lines.append(f"The first step ended {results['first_step_seconds']:.0f} s after the process started.")
     return "\n".join(lines)
 

@@ -100,7 +100,7 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         seq_len=train.seq_len,
         global_batch_size=train.global_batch_size,
         micro_batch_size=train.micro_batch_size,
-        recompute=train.asked_recompute(),
+        recompute=train.recompute,
         reduce_once=train.reduce_once,
         itemsize=4 if train.precision == "fp32" else 2,
         lean=config.optimizer.precision == "lean",

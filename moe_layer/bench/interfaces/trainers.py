@@ -1,0 +1,91 @@
+"""transformers' `Trainer` and TRL's `SFTTrainer`, with their own defaults but for the batch and the precision."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from moe_layer.bench.interfaces.base import Job, profiled
+from moe_layer.metrics.record import Record
+from moe_layer.train.data import load_tokenizer
+
+
+class UnderTrainer:
+    """Its data set holds the job's packed sequences."""
+
+    def __init__(self, job: Job, steps: int) -> None:
+        # accelerate learns the ranks from these. It finds the process group made already, and so connects to nothing.
+        if job.world.size > 1:
+            ranks = {"WORLD_SIZE": str(job.world.size), "RANK": "0", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+            os.environ.update(ranks, MASTER_ADDR="127.0.0.1")
+        train = job.config.train
+        assert train.micro_batch_size is not None
+        settings = {
+            "output_dir": str(job.folder),
+            "per_device_train_batch_size": train.micro_batch_size,
+            "gradient_accumulation_steps": train.global_batch_size // (job.world.size * train.micro_batch_size),
+            "bf16": train.precision == "bf16",
+            "use_cpu": job.world.device.type == "cpu",
+            "logging_steps": 1,
+            "max_steps": steps,
+        }
+        self.model, self._profiling = job.users_model(), _Profiling()
+        self._trainer = self._build(job, settings | {"report_to": [], "save_strategy": "no", "disable_tqdm": True})
+        self._trainer.remove_callback(transformers.PrinterCallback)
+        self._trainer.add_callback(self._profiling)
+
+    def _build(self, job: Job, settings: dict[str, Any]) -> Any:
+        arguments = transformers.TrainingArguments(**settings, gradient_checkpointing=True)
+        sequences = [
+            dict(zip(micro_batch, values, strict=True))
+            for step in range(job.world.size)  # one step of all ranks, which every epoch deals anew
+            for micro_batch in job.stock_micro_batches(step)
+            for values in zip(*micro_batch.values(), strict=True)
+        ]
+        return transformers.Trainer(self.model, arguments, train_dataset=sequences * settings["max_steps"])
+
+    def advance(self, steps: int, trace: Path | None = None) -> list[Record]:
+        self._trainer.args.max_steps, self._profiling.trace = steps, trace
+        self._trainer.train()
+        return [record for record in self._trainer.state.log_history if "tokens_per_s_per_gpu" in record]
+
+    def release_graphs(self) -> None:
+        pass  # the end of `train` has
+
+    def close(self) -> None:
+        pass
+
+
+class UnderTrl(UnderTrainer):
+    """Its data set holds the job's documents, which TRL packs."""
+
+    def _build(self, job: Job, settings: dict[str, Any]) -> Any:
+        import datasets
+        import trl
+
+        train = job.config.train
+        documents = [tokens for index in range(train.global_batch_size) for tokens, _ in job.data.pieces(index)]
+        table = datasets.Dataset.from_dict({"input_ids": [np.asarray(tokens, np.int32) for tokens in documents]})
+        arguments = trl.SFTConfig(**settings, packing=True, max_length=train.seq_len)
+        tokenizer = load_tokenizer(job.config.data)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        trainer = trl.SFTTrainer(self.model, arguments, train_dataset=table, processing_class=tokenizer)
+        repeats = np.arange(train.global_batch_size * settings["max_steps"]) % len(trainer.train_dataset)
+        trainer.train_dataset = trainer.train_dataset.select(repeats)  # packed once, for every step
+        return trainer
+
+
+class _Profiling(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.trace: Path | None = None
+        self._open = ExitStack()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == args.max_steps - 1:
+            self._open.enter_context(profiled(self.trace))
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._open.close()
