@@ -62,7 +62,7 @@ def moe_adamw(
         index, inside = run * run_length + within, within < run_length
         weight = tl.load(weights + index, mask=inside)
         if remainders is not None:
-            weight = _join(weight, tl.load(remainders + index, mask=inside))
+            weight = join_remainder(weight, tl.load(remainders + index, mask=inside))
         grad = tl.load(grads + index, mask=inside).to(tl.float32) * grad_scale
         if second is None:
             mean, square = _unpack(tl.load(first + index, mask=inside).to(tl.int32))
@@ -76,7 +76,7 @@ def moe_adamw(
         if remainders is None:
             tl.store(weights + index, updated, mask=inside)
         else:
-            _store_split(updated, weights + index, remainders + index, inside)
+            store_with_remainder(updated, weights + index, remainders + index, inside)
 
         if second is None:
             stream = tl.load(run_starts + run).to(tl.uint32) + _scramble(tl.load(step).to(tl.uint32))
@@ -88,8 +88,8 @@ def moe_adamw(
 
 
 @triton.jit
-def _join(weight, remainder):
-    """The twin of `join_remainder` in core/remainders.py."""
+def join_remainder(weight, remainder):
+    """The twin of the function in core/remainders.py."""
     if remainder.dtype == tl.int16:
         bits, low = weight.to(tl.int16, bitcast=True).to(tl.int32) << 16, remainder.to(tl.int32)
         value = (bits + tl.where(bits << 1 == 0, tl.maximum(low, 0), low)).to(tl.float32, bitcast=True)
@@ -99,7 +99,7 @@ def _join(weight, remainder):
 
 
 @triton.jit
-def _store_split(value, weights, remainders, inside):
+def store_with_remainder(value, weights, remainders, inside):
     if remainders.dtype.element_ty == tl.int16:
         bits = value.to(tl.int32, bitcast=True)
         high = (bits + 0x8000) >> 16

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import nn
 
-from moe_layer.optim.groups import parameter_groups
+from moe_layer.optim.groups import Overrides, parameter_groups
 from moe_layer.optim.optimizer import RuleOptimizer, require_module
 
 
@@ -18,6 +18,7 @@ class AdamW(RuleOptimizer):
         precision: "lean" holds both moments in 2 bytes, and "fp32" in 8.
         offload: keeps the state in host memory. The results are the same.
         weight_decay: for matrices. Norms, biases, embeddings and routers do not decay.
+        groups: settings for the parameters that a pattern matches, as in {"routers": {"lr": 1e-5}}.
         stages: joins the ranks of a pipelined model, so that the norm is the whole model's.
     """
 
@@ -32,9 +33,10 @@ class AdamW(RuleOptimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         weight_decay: float = 0.1,
+        groups: Overrides | None = None,
         stages: "dist.ProcessGroup | None" = None,
     ) -> None:
         require_module(model)
         defaults = {"rule": "adamw", "lr": lr, "max_grad_norm": max_grad_norm, "precision": precision}
         defaults |= {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(model, parameter_groups(model, weight_decay), defaults, offload=offload, stages=stages)
+        super().__init__(model, parameter_groups(model, weight_decay, groups), defaults, offload=offload, stages=stages)

@@ -3,14 +3,17 @@
 import math
 import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.optim.roles import Blocks, roles_of
 from moe_layer.parallel.placement import local_part
+
+PIECE_BYTES = 256 * 2**20
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -25,11 +28,13 @@ class Member:
     name: str
     parameter: Tensor
     experts: Experts | None = None  # if the parameter is stacked over them
+    blocks: Blocks = field(default_factory=Blocks)
     _run_starts: tuple[Any, Tensor] | None = field(default=None, repr=False)  # with what they depend on
 
-    def local_grad(self) -> Tensor:
+    def part(self, state: dict[str, Tensor]) -> "Part":
         assert self.parameter.grad is not None
-        return local(self.parameter.grad)
+        local_state = {key: local(tensor) for key, tensor in state.items()}
+        return Part(self, local(self.parameter), local(self.parameter.grad), local_state)
 
     def run_starts(self) -> Tensor:
         """Numbers the elements by the parameter's name and their place in the whole of it, as `Shard` describes.
@@ -55,6 +60,46 @@ class Member:
         return starts
 
 
+class Part(NamedTuple):
+    """What a rule updates: this rank's part of a parameter, or some indices of that part's first axis."""
+
+    member: Member
+    weight: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]
+    rows: tuple[int, int] | None = None  # of a piece: where it starts, and how many rows the rank has in all
+
+    @property
+    def state_itemsize(self) -> int:
+        return sum(tensor.itemsize for key, tensor in self.state.items() if key != "step")
+
+    def pieces(self) -> list["Part"]:
+        """Runs of rows with at most PIECE_BYTES of state. Each counts the step, so all but one get a copy of it."""
+        rows = max(1, PIECE_BYTES // (self.state_itemsize * max(1, math.prod(self.weight.shape[1:]))))
+        if rows >= len(self.weight):
+            return [self]
+        step, pieces = self.state["step"], []
+        for start in range(0, len(self.weight), rows):
+            cut = slice(start, start + rows)
+            state = {key: tensor[cut] for key, tensor in self.state.items() if key != "step"}
+            state["step"] = step if start == 0 else step.clone()
+            pieces.append(Part(self.member, self.weight[cut], self.grad[cut], state, (start, len(self.weight))))
+        return pieces
+
+    def run_starts(self) -> Tensor:
+        starts = self.member.run_starts()
+        if self.rows is None:
+            return starts
+        first, rows = self.rows
+        if len(starts) < rows:  # the rank's whole part is one run
+            return starts + first * self.weight[0].numel()
+        return starts.view(rows, -1)[first : first + len(self.weight)].flatten()
+
+
 def members_of(model: nn.Module) -> dict[Tensor, Member]:
     stacks = {parameter: experts for _, experts in routed_experts(model) for parameter in experts.parameters()}
-    return {parameter: Member(name, parameter, stacks.get(parameter)) for name, parameter in model.named_parameters()}
+    roles = roles_of(model)
+    return {
+        parameter: Member(name, parameter, stacks.get(parameter), roles[parameter].blocks)
+        for name, parameter in model.named_parameters()
+    }

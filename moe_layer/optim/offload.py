@@ -1,70 +1,87 @@
-"""An optimizer's state in host memory. It visits the GPU for its update, a few parameters at a time."""
+"""An optimizer's state in host memory. It visits the GPU for its update, a bounded amount at a time."""
 
 import functools
+import mmap
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_layer.optim.members import Member, local
-from moe_layer.optim.rules import Group, LocalState, Update
+from moe_layer.optim import members
+from moe_layer.optim.members import Part, local
+from moe_layer.optim.rules import Group, Rule
+from moe_layer.parallel.clip import shard_count
 
-BATCH_BYTES = 256 * 2**20  # of state that travels together, unless one parameter has more
-IN_FLIGHT = 2  # batches on the GPU: one arrives and is updated while the one before leaves
+_IN_FLIGHT = 2  # batches on the GPU: one arrives and is updated while the one before leaves
+STAGING_BYTES = (
+    _IN_FLIGHT * members.PIECE_BYTES
+)  # on the GPU, unless one expert or one of Muon's dense matrices is larger
 
-Batch = list[tuple[Member, LocalState]]
 
-
+@torch.no_grad()
 def host_zeros_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sharded like `parameter`, and pinned if that is on a GPU."""
-    zeros = torch.zeros_like(parameter, dtype=dtype, device="cpu", memory_format=torch.contiguous_format)
-    with torch.no_grad():
-        storage = local(zeros).untyped_storage()
-    if parameter.is_cuda and storage.nbytes() > 0:
-        # torch's own allocator of pinned memory rounds each size up to a power of two.
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(int(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0)))
-        weakref.finalize(storage, runtime.cudaHostUnregister, storage.data_ptr()).atexit = False
+    """Sharded like `parameter`, and pinned if that is on a GPU.
+
+    It has pages of its own, because torch's allocator of pinned memory would round its size up to a power of two.
+    """
+    zeros = torch.empty_like(parameter, dtype=dtype, device="cpu", memory_format=torch.contiguous_format)
+    part = local(zeros)
+    if part.numel() > 0:
+        pages = mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY)
+        part.set_(torch.frombuffer(pages, dtype=dtype).view(part.shape))
+        if parameter.is_cuda:
+            runtime = torch.cuda.cudart()
+            with torch.cuda.device(parameter.device):
+                if int(status := runtime.cudaHostRegister(part.data_ptr(), part.nbytes, 0)) != 0:
+                    raise MemoryError(f"cannot pin host memory for the optimizer's state ({status})")
+            weakref.finalize(pages, runtime.cudaHostUnregister, part.data_ptr()).atexit = False
     return zeros
 
 
-def update_from_host(update: Update, members: Batch, group: Group, grad_scale: Tensor) -> None:
-    """Runs `update` on copies of the state on the device, and copies them back. The host does not wait."""
+def update_from_host(rule: Rule, parts: Sequence[Part], group: Group, grad_scale: Tensor) -> None:
+    """Applies `rule` to copies of the state on the device, and copies them back. The host does not wait."""
     device, streams = grad_scale.device, torch.get_device_module(grad_scale.device)
     main, outward = streams.current_stream(device), _outward_stream(device)
-    leaving: deque[tuple[Any, Batch]] = deque()  # copies, whose memory must not be reused until their event
-    for batch in _batches(members):
-        if len(leaving) == IN_FLIGHT:
+    leaving: deque[tuple[Any, list[Part]]] = deque()  # copies, whose memory must not be reused until their event
+    for batch in _batches(rule, parts):
+        if len(leaving) == _IN_FLIGHT:
             main.wait_event(leaving.popleft()[0])
-        copies = [(member, _copied_to(device, state)) for member, state in batch]
-        update(copies, group, grad_scale)
+        copies = [_with_state_on(device, part) for part in batch]
+        rule.update(copies, group, grad_scale)
         outward.wait_stream(main)
         with streams.stream(outward):
-            for (_, state), (_, copy) in zip(batch, copies, strict=True):
-                for key in state.keys() - {"step"}:
-                    state[key].copy_(copy[key], non_blocking=True)
+            for part, copy in zip(batch, copies, strict=True):
+                for key in part.state.keys() - {"step"}:
+                    part.state[key].copy_(copy.state[key], non_blocking=True)
         leaving.append((outward.record_event(), copies))
     main.wait_stream(outward)
 
 
-def _copied_to(device: torch.device, state: LocalState) -> LocalState:
-    return {key: tensor.to(device, non_blocking=True, copy=key != "step") for key, tensor in state.items()}
+def _with_state_on(device: torch.device, part: Part) -> Part:
+    state = {key: tensor.to(device, non_blocking=True, copy=key != "step") for key, tensor in part.state.items()}
+    return part._replace(state=state)
 
 
-def _batches(members: Batch) -> Iterator[Batch]:
-    batch: Batch = []
-    held = 0
-    for member, state in members:
-        size = sum(tensor.nbytes for tensor in state.values())
-        if batch and held + size > BATCH_BYTES:
+def _batches(rule: Rule, parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """The same parameters share a batch on every rank, since a rule may exchange them. Those of one shape adjoin."""
+    batch: list[Part] = []
+    held = 0.0
+    for part in sorted(parts, key=lambda part: tuple(part.member.parameter.shape)):
+        parameter = part.member.parameter
+        size = part.state_itemsize * parameter.numel() / shard_count(parameter)
+        if size > members.PIECE_BYTES and rule.can_split(part.member):
+            yield from ([piece] for piece in part.pieces())
+            continue
+        if batch and held + size > members.PIECE_BYTES:
             yield batch
-            batch, held = [], 0
-        batch.append((member, state))
+            batch, held = [], 0.0
+        batch.append(part)
         held += size
-    yield batch
+    if batch:
+        yield batch
 
 
 @functools.cache

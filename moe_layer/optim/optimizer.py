@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from moe_layer.core.checks import FLOATS, require
 from moe_layer.optim.members import Member, local, members_of
 from moe_layer.optim.offload import host_zeros_like, update_from_host
-from moe_layer.optim.rules import RULES, Group, check_group, state_dtypes
+from moe_layer.optim.rules import RULES, Group, check_group, state_bytes, state_dtypes
 from moe_layer.parallel.clip import clip_grad_norm_
 from moe_layer.parallel.placement import local_part
 
@@ -90,6 +90,15 @@ class RuleOptimizer(torch.optim.Optimizer):
             for key, tensor in self._state_of(parameter, group).items()
         }
 
+    @torch.no_grad()
+    def state_bytes(self) -> int:
+        """The size of this rank's state, whether or not it has been made."""
+        return sum(
+            local(parameter).numel() * state_bytes(group["rule"], group["precision"], parameter.dtype)
+            for group in self.param_groups
+            for parameter in group["params"]
+        )
+
     def state_dict(self) -> dict[str, Any]:
         self._wait_for_host_state()
         return super().state_dict()
@@ -146,18 +155,17 @@ class RuleOptimizer(torch.optim.Optimizer):
         return norm
 
     def _update(self, group: Group, grad_scale: Tensor) -> None:
-        alike = defaultdict(list)
+        rule, alike = RULES[group["rule"]], defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                state = {key: local(tensor) for key, tensor in self._state_of(parameter, group).items()}
-                alike[parameter.device, parameter.dtype].append((self._members[parameter], state))
-        update = RULES[group["rule"]].update
-        for (device, _), members in alike.items():
+                part = self._members[parameter].part(self._state_of(parameter, group))
+                alike[parameter.device, parameter.dtype].append(part)
+        for (device, _), parts in alike.items():
             if self._offload:
-                update_from_host(update, members, group, grad_scale.to(device))
+                update_from_host(rule, parts, group, grad_scale.to(device))
             else:
-                update(members, group, grad_scale.to(device))
-            torch.autograd.graph.increment_version([member.parameter for member, _ in members])
+                rule.update(parts, group, grad_scale.to(device))
+            torch.autograd.graph.increment_version([part.member.parameter for part in parts])
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         state = self.state[parameter]

@@ -11,18 +11,18 @@ from moe_layer.core.moments import LARGEST_BETAS
 from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.remainders import REMAINDER_DTYPES
 from moe_layer.ops.adamw import Shard, adamw_
-from moe_layer.optim.members import Member, local
+from moe_layer.optim import muon_rule
+from moe_layer.optim.members import Member, Part
 
 PRECISIONS = ("fp32", "lean")
 
 Group = dict[str, Any]
-LocalState = dict[str, Tensor]  # this rank's part of a parameter's state, on the parameter's device
-Update = Callable[[Sequence[tuple[Member, LocalState]], Group, Tensor], None]  # with a factor for the gradients
 
 
 class Rule(NamedTuple):
     moments: dict[str, dict[str, torch.dtype]]  # for each precision, the names and dtypes of what it keeps
-    update: Update
+    update: Callable[[Sequence[Part], Group, Tensor], None]  # the tensor is a factor for the gradients
+    can_split: Callable[[Member], bool]  # whether pieces along the first axis can be updated one by one
 
 
 def state_dtypes(rule: str, precision: str, dtype: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
@@ -49,7 +49,12 @@ def check_group(group: Group) -> None:
     require(limit is None or (_is_number(limit) and limit > 0), "max_grad_norm", "a positive number or None", limit)
     is_pair = isinstance(betas, Sequence) and len(betas) == 2
     require(is_pair and all(_is_number(b) and 0 <= b < 1 for b in betas), "betas", "two numbers in [0, 1)", betas)
-    if group["precision"] == "lean":
+    if group["rule"] == "muon":
+        momentum = group.get("momentum")
+        require(momentum is not None, "the optimizer", 'optim.Muon for a group with rule="muon"', "AdamW")
+        require(_is_number(momentum) and 0 <= group["momentum"] < 1, "momentum", "a number in [0, 1)", momentum)
+        require_one_of("orthogonalize_in", group["orthogonalize_in"], (None, *muon_rule.DTYPES))
+    elif group["precision"] == "lean":
         within = all(beta <= largest for beta, largest in zip(betas, LARGEST_BETAS, strict=True))
         require(within, "betas", f'at most {LARGEST_BETAS} for precision="lean"', betas)
 
@@ -58,18 +63,18 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _adamw(members: Sequence[tuple[Member, LocalState]], group: Group, grad_scale: Tensor) -> None:
+def _adamw(parts: Sequence[Part], group: Group, grad_scale: Tensor) -> None:
     precision = group["precision"]
     shards = [
         Shard(
-            local(member.parameter),
-            member.local_grad(),
-            tuple(state[name] for name in RULES["adamw"].moments[precision]),
-            state["step"],
-            state.get("remainder"),
-            member.run_starts() if precision == "lean" else None,
+            part.weight,
+            part.grad,
+            tuple(part.state[name] for name in RULES["adamw"].moments[precision]),
+            part.state["step"],
+            part.state.get("remainder"),
+            part.run_starts() if precision == "lean" else None,
         )
-        for member, state in members
+        for part in parts
     ]
     options = {name: group[name] for name in ("eps", "weight_decay")}
     adamw_(shards, grad_scale, lr=float(group["lr"]), betas=tuple(group["betas"]), **options)
@@ -82,5 +87,11 @@ RULES = {
             "lean": {"moments": torch.int16},  # core/moments.py has the format
         },
         _adamw,
+        can_split=lambda member: member.parameter.ndim > 0,
+    ),
+    "muon": Rule(
+        {"fp32": {"momentum": torch.float32}, "lean": {"momentum": torch.bfloat16}},
+        muon_rule.update,
+        can_split=muon_rule.has_whole_matrices,
     ),
 }

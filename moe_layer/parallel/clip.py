@@ -36,7 +36,7 @@ def clip_grad_norm_(
         )
 
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    shards = [(grad.to_local() if isinstance(grad, DTensor) else grad, _shard_count(grad)) for grad in grads]
+    shards = [(grad.to_local() if isinstance(grad, DTensor) else grad, shard_count(grad)) for grad in grads]
     mesh = _widest_mesh(parameters)
     groups = [*([] if mesh is None else mesh.get_all_groups()), *([] if stages is None else [stages])]
     norm = clip_shards_(shards, max_norm, 1 if mesh is None else mesh.size(), parameters[0].device, groups)
@@ -88,11 +88,11 @@ def _widest_mesh(parameters: list[Tensor]) -> DeviceMesh | None:
     return widest
 
 
-def _shard_count(grad: Tensor) -> int:
-    """Into how many different parts a gradient is split. A plain tensor is taken to be the same on all ranks."""
-    if not isinstance(grad, DTensor):
+def shard_count(tensor: Tensor) -> int:
+    """Into how many different parts a tensor is split. A plain tensor is taken to be the same on all ranks."""
+    if not isinstance(tensor, DTensor):
         return 1
-    if any(placement.is_partial() for placement in grad.placements):
-        raise ValueError(f"gradients must be reduced before they are clipped, got placements {grad.placements}")
-    sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"gradients must be reduced before they are clipped, got placements {tensor.placements}")
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from moe_layer.core.private_api import private_api_of
 from moe_layer.parallel.ranks import from_every_rank
 from moe_layer.parallel.startup.devices import RankDevice, can_use_nccl, describe_device, local_gpu, require_one_kind
 from moe_layer.parallel.startup.network import choose_gloo_interface, set_nccl_defaults
@@ -79,8 +80,8 @@ def _default_device(model: nn.Module) -> torch.device:
 
 def world_mesh(device: torch.device) -> DeviceMesh:
     """On the default group, unless that is the user's own and has NCCL's default options."""
-    group: Any = _world()
-    if uses_nccl(group, device) and group._get_backend(device).options.config.cga_cluster_size != 1:
+    group = _world()
+    if uses_nccl(group, device) and _cluster_size(group, device) != 1:
         group = new_group_beside_others([list(range(group.size()))], device)
     # Not init_device_mesh, which puts NCCL in gloo's place wherever it finds a GPU.
     return DeviceMesh.from_group(group, device.type, mesh_dim_names=("world",))
@@ -126,6 +127,7 @@ def uses_nccl(group: dist.ProcessGroup, device: torch.device) -> bool:
     return device.type == "cuda" and "nccl" in dist.get_backend_config(group)
 
 
+@private_api_of("torch")
 def nccl_options(sms: int = COLLECTIVE_SMS, timeout: timedelta | None = None) -> Any:
     """For collectives that run beside GEMMs: on so many SMs, and ahead of whatever else waits for one."""
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
@@ -136,10 +138,12 @@ def nccl_options(sms: int = COLLECTIVE_SMS, timeout: timedelta | None = None) ->
     return options
 
 
+@private_api_of("torch")
 def fsdp_has_run(model: nn.Module) -> bool:
     return any(m._get_fsdp_state()._is_root is not None for m in model.modules() if isinstance(m, FSDPModule))
 
 
+@private_api_of("torch")
 def gather_with_block(block: nn.Module) -> None:
     """Moves the hooks of the FSDP2 units inside `block` onto it, so that its own forward compiles whole."""
     for unit in block.modules():
@@ -149,6 +153,11 @@ def gather_with_block(block: nn.Module) -> None:
             state._post_forward_hook_handle.remove()
             state._pre_forward_hook_handle = block.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
             state._post_forward_hook_handle = block.register_forward_hook(state._post_forward, prepend=True)
+
+
+@private_api_of("torch")
+def _cluster_size(group: Any, device: torch.device) -> int:
+    return group._get_backend(device).options.config.cga_cluster_size
 
 
 def _world() -> dist.ProcessGroup:

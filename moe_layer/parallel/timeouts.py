@@ -7,7 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from moe_layer.core.private_api import private_api_of
 
+
+@private_api_of("torch")
 def all_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_map)
 
@@ -17,6 +20,7 @@ def default_timeout() -> timedelta:
     return timeout_of(dist.group.WORLD)
 
 
+@private_api_of("torch")
 def timeout_of(group: Any) -> timedelta:
     """The shortest of its backends'."""
     options = [group._get_backend(device).options for device in group._device_types]
@@ -26,7 +30,8 @@ def timeout_of(group: Any) -> timedelta:
 
 def all_gather_within(timeout: timedelta | None, rows: list[Tensor], mine: Tensor, group: dist.ProcessGroup) -> None:
     """`dist.all_gather` with a timeout for this call alone. None is the group's."""
-    options = distributed_c10d.AllgatherOptions()
+    with private_api_of("torch"):
+        options = distributed_c10d.AllgatherOptions()
     if timeout is not None:
         options.timeout = timeout
     group.allgather([rows], [mine], options).wait()

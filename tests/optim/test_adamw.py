@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from moe_layer.optim import AdamW
-from moe_layer.train.settings.config import Config, EngineConfig, ModelConfig, OptimizerConfig, check
+from moe_layer.train.settings.checks import check
+from moe_layer.train.settings.config import Config, EngineConfig, ModelConfig, OptimizerConfig
 from tests.train.jobs import Job
 from tests.train.launchers import PYTHON, TRAIN, Process, metric
 

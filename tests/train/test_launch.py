@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from moe_layer.train.checkpoint.state import _Writer
+from moe_layer.parallel.checkpoint.writer import CheckpointWriter
 from moe_layer.train.loop import Loop
 from tests.ranks import free_port
 from tests.spies import before
@@ -102,7 +102,7 @@ def kill_at_random(found):
             period = starts[-1] - starts[-2]
             threading.Timer(share * period / (8 if launch % 2 else 1), os.kill, (os.getpid(), signal.SIGKILL)).start()
 
-    before(*((_Writer, "write_data") if launch % 2 else (Loop, "_train_step")), arm)
+    before(*((CheckpointWriter, "write_data") if launch % 2 else (Loop, "_train_step")), arm)
 
 
 @pytest.mark.slow

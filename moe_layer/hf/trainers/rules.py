@@ -1,17 +1,23 @@
 """Settings of `Trainer` that would train or save one of our models wrongly."""
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from moe_layer.core.private_api import PrivateApiError
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.lora.updates import find_updates
 from moe_layer.parallel import global_state_dict
 from moe_layer.parallel.placement import is_split
 
+# The modules of optimizers whose kernels or statistics need each tensor whole.
+_NEED_WHOLE_TENSORS = ("bitsandbytes", "transformers.", "galore_torch", "apollo_torch", "lomo_optim")
+
 
 def check_settings(trainer: Any) -> None:
+    check_overrides(type(trainer))
     model = trainer.model
     if is_split(model):
         _check_sharded(trainer)
@@ -22,6 +28,19 @@ def check_settings(trainer: Any) -> None:
                 "Trainer's own FSDP and ZeRO-3 cannot save the experts' adapters. Leave them out, and shard the model "
                 "with hf.from_pretrained(name, ep_size=N, lora={...})"
             )
+
+
+def check_overrides(trainer_class: type) -> None:
+    """Raises if the library has lost a method that our classes extend, because ours would then never be called."""
+    ours = [each for each in trainer_class.__mro__ if each.__module__.startswith("moe_layer.")]
+    theirs = [each for each in trainer_class.__mro__ if each not in ours]
+    for owner in ours:
+        for name, method in vars(owner).items():
+            calls_super = inspect.isfunction(method) and {"super", name} <= set(
+                inspect.unwrap(method).__code__.co_names
+            )
+            if calls_super and not any(name in vars(each) for each in theirs):
+                raise PrivateApiError("transformers", f"Trainer has no {name}")
 
 
 def _check_sharded(trainer: Any) -> None:
@@ -40,6 +59,7 @@ def _check_sharded(trainer: Any) -> None:
             f"the model is sharded over {dist.get_world_size()} ranks, and Trainer sees {args.world_size}: start the "
             "script with torchrun, and on CPUs pass use_cpu=True"
         )
+    _check_optimizer(trainer)
     tensors = global_state_dict(model)
     for key, parameter in model.named_parameters():
         tensor = tensors[key]
@@ -48,3 +68,15 @@ def _check_sharded(trainer: Any) -> None:
                 f"{key} was added after the model was sharded, so each rank would train a copy of its own. Add it "
                 "before parallelize, or for LoRA pass lora={...} to hf.from_pretrained"
             )
+
+
+def _check_optimizer(trainer: Any) -> None:
+    if trainer.optimizer is not None:
+        kind = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer))  # accelerate wraps it
+    else:
+        kind, _ = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+    if any(each.__module__.startswith(_NEED_WHOLE_TENSORS) for each in getattr(kind, "__mro__", ())):
+        raise ValueError(
+            f"{kind.__module__.partition('.')[0]}'s {kind.__name__} cannot train a sharded model. For state of 2 bytes "
+            'a parameter, pass optimizers=(moe_layer.optim.AdamW(model, precision="lean"), None) and leave optim out'
+        )

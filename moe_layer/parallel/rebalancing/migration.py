@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moe_layer.core.checks import require
+from moe_layer.core.private_api import private_api_of
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.placement import SlicePlacement, as_global, local_part
 from moe_layer.parallel.rebalancing.row_exchange import move_rows
@@ -46,6 +47,7 @@ def move_experts(experts: Experts, slots: list[int], optimizers: Iterable[Optimi
     """Makes `slots` the table. Call it on every rank. If something cannot move, it raises and nothing has."""
     table = table_of(experts)
     require(sorted(slots) == [*range(len(table))], "slot_of_expert", f"a permutation of 0 to {len(table) - 1}", slots)
+    # Reading the table waits for the GPU, and so for an update that is still writing state in host memory.
     moves = {old: new for old, new in zip(table.tolist(), slots, strict=True) if old != new}
     if not moves:
         return
@@ -110,6 +112,7 @@ def _state_stacks(name: str, state: dict[str, Any], layout: DTensor) -> Iterator
             )
 
 
+@private_api_of("torch")
 def _has_unreduced_gradients(unit: Any) -> bool:
     """After `set_requires_gradient_sync(False)`. FSDP2 has no public way to ask."""
     group = unit._get_fsdp_state()._fsdp_param_group

@@ -1,37 +1,34 @@
 """DeepSpeed's ZeRO, as an `Engine`."""
 
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moe_layer.optim.groups import parameter_groups
 from moe_layer.parallel import global_state_dict
-from moe_layer.train.engines.optimizers import set_lr
+from moe_layer.train.engines.checks import deepspeed_config
+from moe_layer.train.engines.optimizers import set_lr, trained_groups
 from moe_layer.train.launch.world import World
 from moe_layer.train.models.source import Source
-from moe_layer.train.settings.config import Config, OptimizerConfig, flatten
+from moe_layer.train.settings.config import Config, OptimizerConfig
 
 
 class DeepSpeedEngine:
     def __init__(self, source: Source, config: Config, world: World, layout: dict[str, Any]) -> None:
-        if importlib.util.find_spec("deepspeed") is None:
-            raise ValueError('engine=deepspeed needs DeepSpeed: run `pip install "moe_layer[deepspeed]"`')
+        settings = deepspeed_config(config, world.size)
         from moe_layer import deepspeed
 
         def make_optimizer(groups: Any) -> torch.optim.Optimizer:
             self._optimizer = _adamw(groups, config.optimizer)
             return self._optimizer
 
-        settings = _deepspeed_config(config, world)
         self.model, self._rank = source.build(), world.rank
         self._engine, *_ = deepspeed.initialize(
             self.model,
             config=settings,
             optimizer=make_optimizer,
-            model_parameters=parameter_groups(self.model, config.optimizer.weight_decay),
+            model_parameters=trained_groups(self.model, config),
             **layout,
         )
 
@@ -68,27 +65,6 @@ class DeepSpeedEngine:
     def adopt_weights(self) -> None:
         if refresh := getattr(self._engine.optimizer, "refresh_fp32_params", None):
             refresh()
-
-
-def _deepspeed_config(config: Config, world: World) -> dict[str, Any]:
-    train, extra = config.train, config.engine.config
-    assert train.micro_batch_size is not None
-    ours: dict[str, Any] = {
-        "train_batch_size": train.global_batch_size,
-        "train_micro_batch_size_per_gpu": train.micro_batch_size,
-        "gradient_accumulation_steps": train.global_batch_size // (train.micro_batch_size * world.size),
-        "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
-        "bf16": {"enabled": train.precision == "bf16"},
-        "zero_optimization": {"stage": config.engine.zero_stage},
-        "zero_allow_untested_optimizer": True,
-    }
-    extra = {"zero_force_ds_cpu_optimizer": False} | extra  # or offloading insists on an optimizer that it compiles
-    for key in flatten(extra):
-        if key in flatten(ours) or key.split(".")[0] in ("optimizer", "scheduler", "fp16"):
-            raise ValueError(f"engine.config.{key} is the trainer's to set, from train.*, optimizer.* and engine.*")
-    return extra | {
-        key: value | extra.get(key, {}) if isinstance(value, dict) else value for key, value in ours.items()
-    }
 
 
 def _placed_like(weight: Tensor, local: Tensor) -> Tensor:
