@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from moe_layer.core.precision import accumulation_dtype
 from moe_layer.ops.muon import descend_, nesterov_, orthogonalize
 from moe_layer.optim.members import Member, Part
-from moe_layer.optim.roles import Blocks
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _UPDATE_RMS = 0.2  # about AdamW's, so that its learning rate and its decay carry over
@@ -67,12 +66,12 @@ def update(parts: Sequence[Part], group: dict[str, Any], grad_scale: Tensor) -> 
 def _block_shape(member: Member) -> tuple[int, int]:
     """The length of a block along the axis on which the blocks lie, and its other side."""
     shape, blocks = member.parameter.shape, member.blocks
-    return shape[blocks.axis] // blocks.count, shape[-3 - blocks.axis]
+    return shape[blocks.axis] // blocks.number, shape[-3 - blocks.axis]
 
 
 def _orthogonalize_blocks_(directions: Tensor, member: Member, eps: float) -> Tensor:
     """`directions` holds some of the parameter's blocks, each whole."""
-    blocks: Blocks = member.blocks
+    blocks = member.blocks
     length, other_side = _block_shape(member)
     view = directions if blocks.axis == -2 else directions.mT
     view = (

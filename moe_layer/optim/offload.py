@@ -31,7 +31,7 @@ def host_zeros_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     part = local(zeros)
     if part.numel() > 0:
         pages = mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY)
-        part.set_(torch.frombuffer(pages, dtype=dtype).view(part.shape))
+        part.set_(torch.frombuffer(pages, dtype=dtype).untyped_storage(), 0, part.shape, part.stride())
         if parameter.is_cuda:
             runtime = torch.cuda.cudart()
             with torch.cuda.device(parameter.device):

@@ -28,7 +28,7 @@ _GATE_AND_UP = ("gate_up_proj", "input_linear")
 class Blocks(NamedTuple):
     """How the last two axes of a parameter hold matrices that have jobs of their own, such as the heads."""
 
-    count: int = 1
+    number: int = 1
     axis: int = -2  # along which they lie
     interleaved: bool = False
 

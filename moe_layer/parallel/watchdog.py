@@ -42,7 +42,7 @@ def end_process(message: str) -> None:
     os._exit(1)
 
 
-_stall_handlers = [end_process]
+_stall_handlers: list[Callable[[str], None]] = [end_process]
 
 
 @contextmanager

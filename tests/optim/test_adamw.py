@@ -118,20 +118,23 @@ def test_a_lean_job_resumes_exactly_and_in_another_layout(tmp_path):
     state = sum(tensor.nbytes for key, tensor in saved.items() if key.startswith("optimizer.") and tensor.ndim)
     assert state == 2 * sum(tensor.numel() for tensor in whole.weights().values())
 
-    # Three layouts: replicas of the experts, experts that move between ranks, and one rank.
-    moving = Job(tmp_path / "moving", LEAN, "train.steps=6", "parallel.ep=2", "parallel.rebalance_every=1")
-    moving.run(ranks=2, patch=moving_at_every_look)
-    whole.run("train.steps=6", ranks=4)
+    whole.run("train.steps=6", ranks=2)
     parts.run("train.steps=6", "parallel.ep=1")
-    for job in (whole, moving):
-        assert job.metric("loss") == pytest.approx(parts.metric("loss"), abs=1e-5)
-        moments = [key for key in saved if key.endswith("moments")]
-        ours, theirs = (
-            torch.cat([each[key].flatten() for key in moments]) for each in (job.tensors(), parts.tensors())
-        )
-        assert (ours != theirs).float().mean() < 0.01
+    assert parts.metric("loss") == pytest.approx(whole.metric("loss"), abs=1e-5)
     other = ("optimizer.precision=fp32", "checkpoint.allow_changes=[optimizer.precision]")
     assert "optimizer.precision was lean and is fp32" in parts.error("train.steps=7", "parallel.ep=1", *other)
+
+
+@pytest.mark.slow
+def test_a_lean_job_has_the_same_losses_in_every_layout(tmp_path):
+    settings = (LEAN, "train.steps=12", "optimizer.lr=0.003", "optimizer.schedule_steps=12")
+    alone, replicas, moving = (Job(tmp_path / name, *settings) for name in ("alone", "replicas", "moving"))
+    alone.run()
+    replicas.run("parallel.ep=2", ranks=4)
+    moving.run("parallel.ep=2", "parallel.rebalance_every=1", ranks=2, patch=moving_at_every_look)
+    for job in (replicas, moving):
+        print(max(abs(a - b) for a, b in zip(job.metric("loss"), alone.metric("loss"), strict=True)))
+        assert job.metric("loss") == pytest.approx(alone.metric("loss"), abs=1e-5)
 
 
 @pytest.mark.gpu

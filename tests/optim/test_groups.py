@@ -92,7 +92,7 @@ def test_in_every_family_routers_rates_and_norms_neither_decay_nor_go_to_muon(fa
 def test_muon_splits_projections_by_head(family, blocks):
     roles = roles_of(model := hf.swap(architectures.tiny(family)))
     found = {name.removesuffix(".weight").rpartition(".")[2]: roles[each] for name, each in model.named_parameters()}
-    assert {name: found[name].blocks.count for name in blocks} == blocks
+    assert {name: found[name].blocks.number for name in blocks} == blocks
 
 
 def test_patterns_give_rates_and_decays_and_the_first_wins():

@@ -1,6 +1,7 @@
 """Muon against a plain implementation in float64, alone and on every layout of four ranks."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -125,18 +126,18 @@ def test_the_update_is_the_recipes(layout, device, dtype, orthogonalize_in, tole
     assert_matches_oracle(dict(trained.named_parameters()), model, tolerance, **layout)
 
 
-def trained_on_ranks(layouts, device="cpu"):
+def trained_on_ranks(layouts, device, build):
+    """The whole weights of each layout, on rank 0. After each step the first layer's experts move."""
     results = []
     for experts, ep, layout, options in layouts:
-        members.PIECE_BYTES = 500 if options.get("offload") else 2**28
+        members.PIECE_BYTES = 200 if options.get("offload") else 2**28
         model = moe_layer.parallelize(toy(experts, **layout), ep_size=ep, device=device)
-        optimizer = Muon(model, LR, weight_decay=DECAY, orthogonalize_in="fp32", **options)
+        optimizer = build(model, **options)
 
         def move(step, model=model, optimizer=optimizer, experts=experts, ep=ep):
             if ep > 1:
-                move_experts(
-                    model.layers[0][1].experts, [(e + step + 1) % experts for e in range(experts)], [optimizer]
-                )
+                slots = [(expert + step + 1) % experts for expert in range(experts)]
+                move_experts(model.layers[0][1].experts, slots, [optimizer])
 
         train(model, optimizer, move)
         weights = {name: each.full_tensor().detach().cpu() for name, each in model.named_parameters()}
@@ -150,11 +151,37 @@ def test_every_layout_gives_that_update_while_experts_move(device):
     layouts = [(4, ep, {}, {}) for ep in (1, 2, 4)] + [(4, 2, {}, {"offload": True})]
     # With two experts, the ranks that hold copies of one split its matrices, by rows or by columns.
     layouts += [(2, 2, {}, {}), (2, 1, gpt_oss, {}), (2, 2, gpt_oss, {"offload": True})]
-    results, *_ = run_ranks(trained_on_ranks, 4, layouts, device, device=device)
+    muon = functools.partial(Muon, lr=LR, weight_decay=DECAY, orthogonalize_in="fp32")
+    results, *_ = run_ranks(trained_on_ranks, 4, layouts, device, muon, device=device)
     for weights, (experts, _, layout, _) in zip(results, layouts, strict=True):
         assert_matches_oracle(weights, toy(experts, **layout), 1e-4, **layout)
     for weights in results[1:4]:
         torch.testing.assert_close(weights, results[0], rtol=0, atol=1e-4 * LR * 0.2)  # of one step's size
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lean_moments_are_rounded_alike_wherever_an_element_lies(device):
+    """One element that was rounded otherwise would move its weight by about 1% of the rate."""
+    lean = functools.partial(AdamW, lr=LR, max_grad_norm=None, precision="lean")
+    layouts = [(2, 1, {}, {}), (2, 2, {}, {}), (2, 2, {}, {"offload": True})]
+    results, *_ = run_ranks(trained_on_ranks, 4, layouts, device, lean, device=device)
+    train(alone := toy(2).to(device), lean(alone))
+    for weights in results:
+        torch.testing.assert_close(weights, alone.state_dict(), rtol=0, atol=1e-6, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "lean"])
+def test_a_step_never_waits_for_the_gpu(precision, offload):
+    model = toy().cuda()
+    optimizer = Muon(model, precision=precision, offload=offload)
+    train(model, optimizer)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("device", DEVICES)
