@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from moe_layer.core.private_api import private_api_of
+
 _MOST_GRAPHS = 64  # for all kinds of layer, each in training and in evaluation, and at each level of recomputation
 
 
+@private_api_of("torch")
 def tracing_errors() -> tuple[type[Exception], ...]:
     """What `torch.compile` raises when it cannot compile a function whole. Nothing of the function has run by then."""
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
@@ -17,6 +20,7 @@ def tracing_errors() -> tuple[type[Exception], ...]:
     return TorchDynamoException, FailOnRecompileLimitHit
 
 
+@private_api_of("torch")
 def compiler_settings() -> AbstractContextManager[None]:
     """For layers that are compiled one by one. DDP needs no graph split, and a hook added later must be noticed."""
     import torch._dynamo
@@ -24,6 +28,7 @@ def compiler_settings() -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, optimize_ddp=False, skip_nnmodule_hook_guards=False)
 
 
+@private_api_of("torch")
 def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
     """Asks for code that serves any size of this axis, where the traced function allows that."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
+from moe_layer.core.private_api import private_api_of
+
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"  # of a config
 LOSS_ATTRIBUTE = "_loss_function"  # of a model
-CHECKPOINTING_ATTRIBUTES = ("gradient_checkpointing",)  # of a layer
+CHECKPOINTING_ATTRIBUTE = "gradient_checkpointing"  # of a layer
 
 
 def gate_function_name(experts: Any) -> str | None:
@@ -54,10 +56,12 @@ def build(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrai
     return model_class.from_config(config, trust_remote_code=False, **options)
 
 
+@private_api_of("transformers")
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
+@private_api_of("transformers")
 def collected_outputs() -> dict[str, list[Any]]:
     """The lists to which the forward in progress adds router logits and the like, if it was asked for any."""
     return _active_collector.get() or {}
@@ -69,6 +73,7 @@ def collect_outputs_into(lists: dict[str, list[Any]]) -> Callable[[], None]:
     return lambda: _active_collector.reset(token)
 
 
+@private_api_of("transformers")
 def uses_attention_interface(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
 
@@ -84,6 +89,7 @@ def was_loaded(model: PreTrainedModel) -> bool:
     )
 
 
+@private_api_of("transformers")
 def may_go_unused(model: PreTrainedModel, stored_key: str) -> bool:
     """True for weights that checkpoints hold and the class has no use for, such as multi-token prediction."""
     patterns = (r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ()))

@@ -68,7 +68,7 @@ def test_the_switch_turns_it_off_and_on_again(folder):
     model, shapes = hf.from_pretrained(folder / "base"), []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(len(args[0])))
     for is_on in (False, True, False):
-        trainer = trainer_of(model, folder, "sft", max_steps=1)
+        trainer = trainer_of(model, folder, "sft", max_steps=1, gradient_checkpointing=is_on)
         trainer.moe_fast_path = is_on
         trainer.train()
     assert shapes == [8, 1, 8]

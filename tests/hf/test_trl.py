@@ -66,7 +66,7 @@ def train_model(model, kind, folder, name, resume=None, callbacks=None, **settin
         settings["generation_kwargs"] = {"temperature": 1e5, "top_k": 0}
     settings = {"max_steps": 4, "save_steps": 2, "eval_steps": 4, "eval_strategy": "steps"} | settings
     settings |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2}
-    settings |= {"learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.5, "logging_steps": 1}
+    settings = {"learning_rate": 0.1, "adam_epsilon": 1.0, "max_grad_norm": 0.5, "logging_steps": 1} | settings
     settings = {"use_cpu": True, "bf16": False} | settings
     args = CONFIGS[kind](str(folder / name), report_to=[], disable_tqdm=True, **settings)
     job = TRAINERS[kind](model=model, args=args, callbacks=callbacks, **inputs_of(kind))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from moe_layer.bench.interfaces.base import Job, profiled
@@ -36,6 +37,8 @@ class UnderTrainer:
         self._trainer = self._build(job, settings | {"report_to": [], "save_strategy": "no", "disable_tqdm": True})
         self._trainer.remove_callback(transformers.PrinterCallback)
         self._trainer.add_callback(self._profiling)
+        # Unlike NCCL's, the gather of the backend that sends nothing is seen by autograd.
+        self._trainer.accelerator.gather = torch.no_grad()(self._trainer.accelerator.gather)
 
     def _build(self, job: Job, settings: dict[str, Any]) -> Any:
         arguments = transformers.TrainingArguments(**settings, gradient_checkpointing=True)

@@ -1,18 +1,20 @@
 """transformers' decoder layers under `step.Layers`: packed attention, and outputs collected through the compiler."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from moe_layer.core.assignments import Assignment
+from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.documents import Documents, Reach
 from moe_layer.hf.fast.recurrent import recurrent_mixers, restarting_at
-from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTES, collect_outputs_into, collected_outputs
+from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
 from moe_layer.step.layers import Layers
@@ -51,9 +53,19 @@ class DecoderLayers(Layers):
     def mixers(self) -> set[nn.Module]:
         return set(recurrent_mixers(self.model))
 
+    @contextmanager
+    def running(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """Older releases of transformers checkpoint around a layer's hooks, before `run` is reached."""
+        with assigned(self._own_checkpointing(self.blocks)), super().running(*args, **kwargs):
+            yield
+
+    @staticmethod
+    def _own_checkpointing(layers: list[nn.Module]) -> list[Assignment]:
+        """The recomputation that was chosen takes the place of transformers' own."""
+        return [(layer, CHECKPOINTING_ATTRIBUTE, False) for layer in layers]
+
     def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
-        # The recomputation that was chosen takes the place of transformers' own.
-        settings = [*settings, *((layer, name, False) for name in CHECKPOINTING_ATTRIBUTES)]
+        settings = settings + self._own_checkpointing([layer])
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
         if (documents := self.documents) is not None:
             settings += self._packed_settings(layer, documents)

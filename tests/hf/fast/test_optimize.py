@@ -113,7 +113,7 @@ def test_padding_that_matters_takes_the_stock_path_and_says_so(fault, caplog):
 
 
 def test_the_outputs_are_the_stock_ones_and_the_logits_come_when_read(logits_built):
-    ours, stock = pair("granitemoe")
+    ours, stock = pair()
     inputs = padded("both")
     inputs["labels"][~inputs["attention_mask"].bool().roll(1, 1)] = -100
     got, want = (
