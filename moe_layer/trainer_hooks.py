@@ -69,6 +69,8 @@ def _wrap_trainer(module: Any) -> None:
 
     @functools.wraps(train)
     def check_and_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        for teacher in filter(_is_ours, getattr(trainer, "teacher_models", {}).values()):
+            teacher.requires_grad_(False)  # or TRL sends its head a gradient, which fails if it is sharded
         if not _is_ours(trainer.model):  # which it may have become since the trainer was built
             return train(trainer, *args, **kwargs)
         from moe_layer.hf.trainers.trainer import adopt

@@ -18,6 +18,7 @@ from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts
+from moe_layer.parallel.resizing import refuse_resizing
 from moe_layer.parallel.unrounded import unrounded_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -98,6 +99,7 @@ def parallelize(
     if has_forward:
         model.register_forward_hook(_reshard_unless_backward_follows)
     materialize(model, device, init_weights=init_weights)
+    refuse_resizing(model)
     for module in model.modules():
         module._was_parallelized = True  # type: ignore[assignment]
     return model
