@@ -1,5 +1,9 @@
 # @package _global_
 # gpt-oss-20b's architecture, to pretrain. Set data.tokenizer. For its trained weights use model=openai/gpt-oss-20b.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: gpt_oss
   config:

@@ -1,5 +1,9 @@
 # @package _global_
 # Mixtral 8x7B's architecture, to pretrain. Set data.tokenizer.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: mixtral
   config:

@@ -1,5 +1,9 @@
 # @package _global_
 # Qwen3-30B-A3B's architecture, to pretrain. Set data.tokenizer. For its trained weights use model=Qwen/Qwen3-30B-A3B.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: qwen3_moe
   config:

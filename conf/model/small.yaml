@@ -1,5 +1,9 @@
 # @package _global_
 # A Qwen3-MoE for minutes on one GPU.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: qwen3_moe
   config:

@@ -1,5 +1,9 @@
 # @package _global_
 # Llama 4's layer at the size of `tiny`: one routed expert, weighted on its input, beside a shared one.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: llama4_text
   config:

@@ -1,5 +1,9 @@
 # @package _global_
 # A Qwen3-MoE that two CPU cores train in under a minute.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: qwen3_moe
   config:

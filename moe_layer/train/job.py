@@ -47,9 +47,9 @@ def run(command: Command, world: World) -> bool:
     if command.config.train.steps == 0:
         _evaluate(*_prepare(command, folder, world), world)
         return True
-    with locked(folder, world) as warnings:
+    with locked(folder, world):
         world.ask_first_rank(lambda: run_folder.claim(folder, world))
-        return _train(*_prepare(command, folder, world), world, warnings)
+        return _train(*_prepare(command, folder, world), world)
 
 
 def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Resolved, Data]:
@@ -68,19 +68,17 @@ def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Res
     return request, job, job.data
 
 
-def _train(request: Request, job: Resolved, data: Data, world: World, warnings: list[str]) -> bool:
+def _train(request: Request, job: Resolved, data: Data, world: World) -> bool:
     config, start, saved = job.config, request.start, request.start.saved
     folder, start_step = start.folder, saved.step if saved else 0
     if start_step >= config.train.steps:
-        if start.branches:
-            raise JobError(messages.nothing_left(start, config, data))
         if world.rank == 0:
             print(messages.nothing_left(start, config, data))
         return True
 
     engine, manifest = _start_engine(request, job, world, optimizer=saved is not None)
     with blaming_input():
-        warnings += check_exportable(functools.partial(TrainedModel, engine.model), config, is_new=saved is None)
+        warnings = check_exportable(functools.partial(TrainedModel, engine.model), config, is_new=saved is None)
         rebalancer = Rebalancer(engine, config.parallel.rebalance_every)
         if saved is not None and config.parallel.rebalance_every:
             checkpoints.load_if_there(saved.checkpoint, rebalancer.state(), world)
@@ -115,15 +113,7 @@ def _evaluate(request: Request, job: Resolved, data: Data, world: World) -> None
     """Takes no lock and leaves the run's folder as it is, so it may run beside the job that trains there."""
     with blaming_input():
         batch = data.held_out()
-    if batch is None:
-        raise JobError(
-            "train.steps=0 only evaluates, and nothing is held out: set data.eval_path, or add data.eval_fraction=0.02"
-        )
-    if job.lora is not None and job.lora.owns_base and job.lora.earlier is None:
-        raise JobError(
-            "train.steps=0 writes nothing, and new adapters need this model's weights written as their base. Evaluate "
-            "without lora.*, or name what `moe-layer export` makes of the model"
-        )
+    assert batch is not None
     engine, _ = _start_engine(request, job, world, optimizer=False)
     config = changed(job.config, {"wandb.mode": "off", "run.tensorboard": False})
     weights = job.source.checkpoint or (config.model.name if config.model.is_trained() else "random weights")

@@ -45,6 +45,7 @@ SMALL_MODEL = (
     "moe.num_experts=4",
 )
 SHORT_RUN = (
+    "moe=none",
     "train.steps=3",
     "train.seq_len=32",
     "train.global_batch_size=8",
@@ -100,6 +101,10 @@ class Job:
     def metric(self, name):
         lines = (self.folder / "metrics.jsonl").read_text().splitlines()
         return [json.loads(line).get(name) for line in lines]
+
+    def config(self):
+        """The settings of the latest launch, with its choices."""
+        return yaml.safe_load((self.folder / "config.yaml").read_text())
 
     def checkpoints(self):
         return sorted(path.name for path in (self.folder / "checkpoints").iterdir())

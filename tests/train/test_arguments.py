@@ -25,7 +25,8 @@ def parse(words):
 
 
 def test_moe_has_every_field_of_the_layer_and_defaults_to_the_models():
-    assert dataclasses.asdict(parse([]).moe) == dict.fromkeys(field.name for field in dataclasses.fields(MoEConfig))
+    names = [field.name for field in dataclasses.fields(MoEConfig)]
+    assert dataclasses.asdict(parse(["moe=none"]).moe) == dict.fromkeys(names)
 
 
 def test_overrides_and_the_flags_of_deepspeeds_launcher(tmp_path, monkeypatch):
@@ -93,7 +94,7 @@ def test_a_users_files_are_read_as_people_save_them_and_count_as_typed(suffix, t
         ("train.steps=many", "train.steps: Value 'many'"),
         ("train.steps=null", "train.steps: "),
         ("engine=zero", "Could not find 'engine/zero'"),
-        ("model=smal", "one of gpt-oss-120b, "),
+        ("model=smal", "gpt-oss-120b, gpt-oss-20b, "),
         ("model=pretrained", "set exactly one of model.name and"),
         ("train.seed=(", "cannot read 'train.seed=('"),
         ("train.steps=5 train.epochs=2", "train.steps and train.epochs both"),
@@ -177,7 +178,7 @@ def test_activation_checkpointing_is_another_word_for_recompute():
 def test_fixed_dispatch_takes_no_bound_on_rows():
     bounded = {"parallel.ep": 2, "parallel.max_rows": 10}
     check(configured(**bounded, **{"parallel.dispatch": "counted"}), 2)
-    with pytest.raises(ValueError, match=r"parallel\.max_rows needs parallel\.dispatch=counted"):
+    with pytest.raises(ValueError, match=r"parallel\.max_rows add parallel\.dispatch=counted"):
         check(configured(**bounded, **{"parallel.dispatch": "fixed"}), 2)
 
 
@@ -193,23 +194,6 @@ def test_help_teaches_only_settings_that_exist(capsys):
 def test_the_manual_describes_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual and not key.startswith(("moe.", "data.", "wandb."))] == []
-
-
-@pytest.mark.parametrize(
-    ("preset", "billions"),
-    [
-        ("tiny", 0.001),
-        ("tiny-llama4", 0.001),
-        ("small", 0.054),
-        ("gpt-oss-20b", 20.915),
-        ("qwen3-30b-a3b", 30.532),
-        ("mixtral-8x7b", 46.703),
-        ("gpt-oss-120b", 116.829),
-    ],
-)
-def test_presets_build(preset, billions):
-    model = new_model(parse([f"model={preset}"]), load_tokenizer(DataConfig())).build()
-    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 3) == billions
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ COMMON = (
     f"optimizer.schedule_steps={STEPS}",
     f"train.eval_every={STEPS // 4}",
     "checkpoint.every=0",
+    "moe=none",
 )
 SHORT = (f"train.steps={FEW}", "train.eval_every=0")
 RUNS = {

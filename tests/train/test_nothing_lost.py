@@ -18,6 +18,7 @@ from moe_layer.train import job as job_module
 from moe_layer.train.checkpoint.files import find_checkpoint
 from moe_layer.train.engines.engine import FSDPEngine
 from moe_layer.train.loop import Loop
+from moe_layer.train.run import lock
 from tests.spies import before
 from tests.train.jobs import Job, needs_deepspeed
 
@@ -147,9 +148,19 @@ def no_flock(found):
     fcntl.flock = unsupported
 
 
-def test_a_run_folder_without_locks_says_so(job):
+def without_locks_or_patience(found):
+    no_flock(found)
+    lock._BEAT_SECONDS, lock._SILENCE_SECONDS = 0.05, 1
+
+
+def test_where_locks_do_not_reach_a_living_job_keeps_its_folder_and_a_dead_one_does_not(job, monkeypatch):
     job.run("train.steps=1")  # fills the token cache
-    assert "cannot lock files" in job.run(patch=no_flock)[0].output
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.05)
+    with lock._heartbeat(job.folder / ".heartbeat", has_lock=False):
+        assert "is in use by another job" in job.error(patch=without_locks_or_patience)
+    (job.folder / ".heartbeat").write_text("another-node 1")
+    job.run(patch=without_locks_or_patience)
+    assert job.metric("step") == [1, 2, 3]
 
 
 def test_a_misspelt_key_in_allow_changes_is_refused(job):

@@ -6,7 +6,10 @@ from collections.abc import Collection
 
 from moe_layer.core.checks import require, require_int
 from moe_layer.hf.weights.writer import Export
+from moe_layer.lora import add_lora
+from moe_layer.train.engines.checks import check_engine
 from moe_layer.train.errors import JobError
+from moe_layer.train.models.lora import Adapted, new_settings
 from moe_layer.train.planning import Plan, Storage, plan_storage
 from moe_layer.train.planning.memory import GIB
 from moe_layer.train.planning.resolve import DoesNotFitError, Hardware, Resolved, resolve
@@ -85,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         job = resolve(request, Hardware(ranks, gpu_bytes(args)), for_data=reads_data)
     except DoesNotFitError as error:
         job = error.job
-    warnings = _rehearse_start(job, request)
+    warnings = _rehearse_start(job, request, ranks)
     config, plan = job.config, job.plan
     assert plan is not None
     print(f"{ranks} × {args.gpu_memory:g} GB, EP {config.parallel.ep}, sequences of {config.train.seq_len:,} tokens")
@@ -95,14 +98,20 @@ def run(args: argparse.Namespace) -> int:
     return 0 if plan.fits else 1
 
 
-def _rehearse_start(job: Resolved, request: Request) -> list[str]:
+def _rehearse_start(job: Resolved, request: Request, ranks: int) -> list[str]:
     """Makes the checks that a job makes of its model, on one without weights. Returns their warnings."""
     model = empty_model(job.source)
 
     def prepare_export(drop: Collection[str]) -> Export:
         return Export(model, model.state_dict(), dtype=None, drop=drop)
 
-    return check_exportable(prepare_export, job.config, is_new=request.start.saved is None)
+    warnings = check_exportable(prepare_export, job.config, is_new=request.start.saved is None)
+    if (lora := job.lora) is not None:
+        adapted = Adapted(model.config, job.source.moe, lora.base, {}, job.config)
+        settings = new_settings(job.config.lora, adapted) if lora.earlier is None else lora.earlier["settings"]
+        add_lora(model, **settings)
+    check_engine(model, job.config, ranks)
+    return warnings
 
 
 def _report(plan: Plan, storage: Storage) -> list[str]:

@@ -12,6 +12,7 @@ from moe_layer.train.models.source import Source, check_expert_count, files_of, 
 from moe_layer.train.planning.plan import Plan, plan_job
 from moe_layer.train.planning.sizes import empty_model
 from moe_layer.train.run.agreement import require_agreement
+from moe_layer.train.run.messages import nothing_left
 from moe_layer.train.run.request import Request, Start
 from moe_layer.train.settings.config import Config, by_key, changed
 from moe_layer.train.settings.values import as_arguments
@@ -81,12 +82,13 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
     if data is not None:
         config = _with_length(config, data)
         require_agreement(start, config, hardware.ranks, data.fingerprint)
+        _require_something_to_do(start, config, data, lora)
     return replace(job, config=config, lora=lora and replace(lora, job=config), data=data)
 
 
 def resolve_for_reading(request: Request) -> Resolved:
     """For looking at a job's data: in batches of one sequence, from its start, and whatever its checkpoint holds."""
-    one_by_one = {"train.global_batch_size": 1, "train.micro_batch_size": 1}
+    one_by_one = {"train.global_batch_size": 1, "train.micro_batch_size": 1, "train.steps": 1}
     config = _as_the_run_chose(changed(request.config, one_by_one), request.start.saved)
     return resolve(Request(config, Start(request.start.folder)), Hardware(), for_weights=False)
 
@@ -202,3 +204,18 @@ def _with_length(config: Config, data: Data) -> Config:
     if warm_up < 1:
         warm_up = math.ceil(round(warm_up * (optimizer.schedule_steps or steps), 6))  # 0.07 × 100 is a little above 7
     return changed(config, {"train.steps": steps, "optimizer.warmup_steps": int(warm_up)})
+
+
+def _require_something_to_do(start: Start, config: Config, data: Data, lora: LoraPlan | None) -> None:
+    if config.train.steps > 0:
+        if start.saved is not None and start.branches and start.saved.step >= config.train.steps:
+            raise ValueError(nothing_left(start, config, data))
+    elif data.held_out() is None:
+        raise ValueError(
+            "train.steps=0 only evaluates, and nothing is held out: set data.eval_path, or add data.eval_fraction=0.02"
+        )
+    elif lora is not None and lora.owns_base and lora.earlier is None:
+        raise ValueError(
+            "train.steps=0 writes nothing, and new adapters need this model's weights written as their base. Evaluate "
+            "without lora.*, or name what `moe-layer export` makes of the model"
+        )

@@ -40,7 +40,7 @@ def require_ours(folder: Path) -> None:
     if _is_marked(folder):
         return
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"cannot write into run.dir {folder}: it is not a folder")
+        raise ValueError(f"run.dir {folder} is not a folder")
     resumable = any((checkpoint / MANIFEST).exists() for checkpoint in list_checkpoints(folder))
     for pattern in (_VERSIONS,) if resumable else (_VERSIONS, *_OTHER_OUTPUTS):
         if theirs := next((path for path in folder.glob(pattern) if path.is_dir() or path.stat().st_size), None):

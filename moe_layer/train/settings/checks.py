@@ -53,7 +53,9 @@ def check(config: Config, world_size: int) -> None:
     if config.parallel.max_rows is not None and ep == 1:
         raise ValueError("parallel.max_rows bounds the rows that travel, so it needs parallel.ep above 1")
     if config.parallel.max_rows is not None and config.parallel.dispatch == "fixed":
-        raise ValueError("parallel.max_rows needs parallel.dispatch=counted: fixed dispatch has room for every token")
+        raise ValueError(
+            "fixed dispatch has room for every token, so for parallel.max_rows add parallel.dispatch=counted"
+        )
     if config.parallel.rebalance_every and ep == 1:
         raise ValueError("parallel.rebalance_every moves experts between ranks, so it needs parallel.ep above 1")
     if (model.name is None) == (model.architecture is None):
@@ -63,14 +65,27 @@ def check(config: Config, world_size: int) -> None:
     if model.upcycle and (config.moe.num_experts is None or config.moe.top_k is None):
         raise ValueError("model.upcycle=true needs moe.num_experts and moe.top_k")
     if model.upcycle_noise and not model.upcycle:
-        raise ValueError("model.upcycle_noise needs model.upcycle=true")
-    if config.engine.name == "fsdp" and (config.engine.zero_stage is not None or config.engine.config):
-        raise ValueError("engine.zero_stage and engine.config need engine=deepspeed")
-    if config.engine.name == "deepspeed":
-        require(not train.reduce_once, "engine", "fsdp for train.reduce_once=true", config.engine.name)
-        require_int("engine.zero_stage", config.engine.zero_stage, 0)
+        raise ValueError("model.upcycle_noise is for upcycling: add model.upcycle=true")
+    _check_engine(config)
     lora = config.lora
     check_settings(1 if lora.rank is None else lora.rank, lora.alpha, lora.dropout, lora.modules, prefix="lora.")
-    config.optimizer.check(config.engine.name)
+    config.optimizer.check()
     config.data.check()
     config.wandb.check()
+
+
+def _check_engine(config: Config) -> None:
+    engine, optimizer = config.engine, config.optimizer
+    if engine.name == "fsdp":
+        if engine.zero_stage is not None or engine.config:
+            raise ValueError("engine.zero_stage and engine.config are DeepSpeed's: add engine=deepspeed")
+        return
+    require_int("engine.zero_stage", engine.zero_stage, 0)
+    only_with_fsdp = {
+        "train.reduce_once=true": config.train.reduce_once,
+        f"optimizer.name={optimizer.name}": optimizer.name != "adamw",
+        "optimizer.precision=lean": optimizer.precision == "lean",
+        "optimizer.offload=true": optimizer.offload,
+    }
+    if setting := next((setting for setting, is_set in only_with_fsdp.items() if is_set), None):
+        raise ValueError(f"engine must be fsdp for {setting}: add engine=fsdp engine.zero_stage=null")

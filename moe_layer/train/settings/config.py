@@ -95,9 +95,6 @@ class TrainConfig:
     freeze: list[str] = field(default_factory=list)  # patterns of parameters that do not train, such as "routers"
     profile_step: Annotated[int | None, at_least(1)] = None
 
-    def asked_recompute(self) -> str | None:
-        return self.recompute
-
 
 @dataclass(frozen=True)
 class OptimizerConfig:
@@ -116,12 +113,9 @@ class OptimizerConfig:
     groups: dict[str, Any] = field(default_factory=dict)  # by name: the patterns to `match`, and their own settings
     offload: bool | None = None  # keeps the state in host memory; None: only if nothing else fits
 
-    def check(self, engine: str) -> None:
-        require(self.name == "adamw" or engine == "fsdp", "engine", f"fsdp for optimizer.name={self.name}", engine)
-        require(not self.offload or engine == "fsdp", "engine", "fsdp for optimizer.offload=true", engine)
+    def check(self) -> None:
         if self.precision != "lean":
             return
-        require(engine == "fsdp", "engine", "fsdp for optimizer.precision=lean", engine)
         within = all(beta <= largest for beta, largest in zip(self.betas, LARGEST_BETAS, strict=True))
         require(within, "optimizer.betas", f"at most {list(LARGEST_BETAS)} for optimizer.precision=lean", self.betas)
 
@@ -225,9 +219,3 @@ def by_key(config: Config) -> dict[str, Any]:
 
 
 DEFAULTS = by_key(Config())
-
-
-def check(config: Config, world_size: int) -> None:
-    from moe_layer.train.settings import checks
-
-    checks.check(config, world_size)

@@ -43,7 +43,8 @@ def files_in_use() -> list[ConfigFile]:
             continue
         tree = cast(dict, OmegaConf.to_container(source.load_config(entry.config_path).config))
         keys = {setting_of(key): None for key in flatten(tree, f"{entry.package}." if entry.package else "")}
-        is_users, is_choice = Path(source.path) != CONF, entry.override_key is not None
+        group, _, option = entry.config_path.rpartition("/")
+        is_users, is_choice = Path(source.path) != CONF, run.runtime.choices.get(group) == option
         known = tuple(key for key in keys if key in DEFAULTS)
         files.append(ConfigFile(entry.config_path, known, is_users, entry.primary, is_choice))
     return files
