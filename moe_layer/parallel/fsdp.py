@@ -16,9 +16,9 @@ from moe_layer.nn.blocks import checkpoint_blocks, find_blocks
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
+from moe_layer.parallel.guards import guard
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts
-from moe_layer.parallel.resizing import refuse_resizing
 from moe_layer.parallel.unrounded import unrounded_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -99,7 +99,7 @@ def parallelize(
     if has_forward:
         model.register_forward_hook(_reshard_unless_backward_follows)
     materialize(model, device, init_weights=init_weights)
-    refuse_resizing(model)
+    guard(model)
     for module in model.modules():
         module._was_parallelized = True  # type: ignore[assignment]
     return model

@@ -36,6 +36,19 @@ def test_a_resize_is_refused_with_a_remedy_that_works(folder):
     assert run_ranks(resize, 2, folder / "student") == [272, 272]
 
 
+def add_a_value_head(base):
+    model = hf.from_pretrained(base, ep_size=2)
+    model.value_head = torch.nn.Linear(4, 1)
+    torch.optim.SGD(torch.nn.Linear(4, 1).parameters()).step()  # another model's is welcome
+    for optimizer in (moe_layer.optim.AdamW(model), torch.optim.SGD(model.value_head.parameters())):
+        with pytest.raises(ValueError, match=r"value_head\.weight is not sharded"):
+            optimizer.step()
+
+
+def test_a_module_that_came_after_sharding_does_not_train(folder):
+    run_ranks(add_a_value_head, 2, folder / "student")
+
+
 def distilled_weights(folder, sharded):
     student, teacher = (
         hf.from_pretrained(folder / name, ep_size=2)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from moe_layer import clip_grad_norm_, hf, parallelize
 from moe_layer.parallel import global_state_dict, groups
+from moe_layer.parallel.startup.devices import RankDevice
 from tests.hf.tiny import assert_match, batch, build, whole
 from tests.parallel.harness import needs_deepspeed
 from tests.ranks import run_ranks
@@ -89,7 +90,8 @@ def test_peft_after_sharding_is_refused():
 
 def own_gpu(current):
     torch.cuda.current_device, torch.cuda.device_count = lambda: current[dist.get_rank()], lambda: 2
-    return groups._own_gpu()
+    torch.cuda.set_device, groups.describe_device = lambda _: None, lambda _: RankDevice("host")
+    return groups.join_ranks(torch.nn.Module(), "cuda").index
 
 
 @pytest.mark.parametrize(("current", "chosen"), [([0, 0], [0, 1]), ([1, 0], [1, 0])])
