@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
-from moe_layer.bench.mirror import NODE_LINK
+from moe_layer.bench.link_rates import Collective, link_seconds
 from moe_layer.parallel.groups import COLLECTIVE_SMS
 from moe_layer.parallel.wire import Arrival
 
@@ -15,20 +15,23 @@ _WARPS = 32  # so that no GEMM fits on the SM beside it, as with NCCL's kernels
 
 
 class ModelledLink:
-    """Transfers take turns, as they would on one link. Each really reads and writes its bytes."""
+    """Transfers take turns, as they would on one link. Each really reads and writes its bytes.
+
+    Like NCCL under our settings, it launches its programs one by one and not in clusters, ahead of waiting GEMMs.
+    """
 
     sms = COLLECTIVE_SMS
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device, priority=-1)
 
-    def carry(self, source: Tensor, target: Tensor, sent_bytes: int) -> Arrival:
+    def carry(self, source: Tensor, target: Tensor, sent_bytes: int, collective: Collective) -> Arrival:
         """Starts filling `target` with copies of `source`."""
         words = [tensor.reshape(-1).view(torch.int16) for tensor in (source, target)]
         count = len(words[0])
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
-            copies, nanoseconds = len(words[1]) // max(count, 1), int(1e9 * sent_bytes / NODE_LINK)
+            copies, nanoseconds = len(words[1]) // max(count, 1), int(1e9 * link_seconds(collective, sent_bytes))
             modelled_link[(self.sms,)](*words, count, copies, nanoseconds, _BLOCK, num_warps=_WARPS)
             done = self._stream.record_event()
 

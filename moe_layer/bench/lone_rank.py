@@ -1,20 +1,16 @@
-"""Rank 0 of a training job whose other ranks do not exist, with random weights, documents and routing."""
+"""Rank 0 of a training job whose other ranks do not exist, with random weights and documents."""
 
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend that sends nothing
 
-from moe_layer.core.types import Routing
-from moe_layer.nn.experts import routed_experts
 from moe_layer.train.data import Batch, load_tokenizer
 from moe_layer.train.data.batch import collate
 from moe_layer.train.launch.world import World
@@ -49,32 +45,16 @@ def random_model(config: Config) -> tuple[Source, Source]:
     return named, Adapted(plain.config, plain.moe, plain.seed, settings, config, experts_format(config, named))
 
 
-def route_evenly(model: nn.Module, tokens: int, device: torch.device) -> None:
-    """The routers run and train, but each token goes to experts drawn uniformly, as in others' published figures."""
-    for _, experts in routed_experts(model):
-        ids = torch.rand(tokens, experts.config.num_experts, device=device).topk(experts.config.top_k).indices
-        experts.register_buffer("drawn_ids", ids.int(), persistent=False)
-        experts.register_forward_pre_hook(_with_drawn_ids)
-
-
-def _with_drawn_ids(experts: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Our layers call their experts with a `Routing`, and transformers' blocks with the ids and the weights apart."""
-    x, routing, *others = arguments
-    chosen: Tensor = routing.expert_ids if isinstance(routing, Routing) else routing
-    ids = torch.where(chosen >= 0, experts.drawn_ids[: len(chosen)], chosen)  # padding keeps its -1
-    return x, Routing(ids, routing.weights) if isinstance(routing, Routing) else ids, *others
-
-
 class RandomDocuments(Batches):
     """Each token ends its document with the same chance. With `mean_tokens` 0, a row is one document."""
 
-    def __init__(self, train: TrainConfig, ranks: int, vocabulary: int, mean_tokens: int) -> None:
-        self._train, self._ranks, self._vocabulary = train, ranks, vocabulary
+    def __init__(self, train: TrainConfig, world: World, vocabulary: int, mean_tokens: int) -> None:
+        self._train, self._world, self._vocabulary = train, world, vocabulary
         self._chance = 1 / mean_tokens if mean_tokens else 0
 
     def batch(self, step: int) -> Batch:
-        train, ranks = self._train, self._ranks
-        rows = np.arange(train.global_batch_size // ranks) + step * train.global_batch_size
+        train, ranks = self._train, self._world.size
+        rows = np.arange(train.global_batch_size).reshape(ranks, -1)[self._world.rank] + step * train.global_batch_size
         collated = functools.partial(collate, self, seq_len=train.seq_len, pad_id=0)  # type: ignore[arg-type]
         micro_batches = [collated(indices) for indices in rows.reshape(-1, train.micro_batch_size or 1)]
         tokens, targets = (sum(getattr(micro, name) for micro in micro_batches) for name in ("tokens", "targets"))

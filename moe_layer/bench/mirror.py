@@ -10,18 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from moe_layer.bench.link_rates import Collective
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.wire import Arrival
 
-NODE_LINK = 0.7 * 450e9  # bytes a second, one way, for each GPU: an assumed share of NVLink 4
-
 
 class Link(Protocol):
     sms: int
 
-    def carry(self, source: Tensor, target: Tensor, sent_bytes: int) -> Arrival: ...
+    def carry(self, source: Tensor, target: Tensor, sent_bytes: int, collective: Collective) -> Arrival: ...
 
 
 class MirrorWire:
@@ -42,13 +41,14 @@ class MirrorWire:
     def exchange(self, rows: Tensor, send: list[int], receive: list[int]) -> Arrival:
         if self._link is None:
             return lambda: rows
-        return self._link.carry(rows, rows.new_empty(rows.shape), rows[send[0] :].nbytes)
+        return self._link.carry(rows, rows.new_empty(rows.shape), rows[send[0] :].nbytes, "all-to-all")
 
 
 class MirrorSlots:
     """For fixed dispatch. Without a link, a gather is a local copy, made only once for rows of the `constants`."""
 
     rank = 0
+    rotates = True  # False: the peers route just as this rank does, so that a skew adds up
 
     def __init__(
         self, size: int, experts: int, top_k: int, link: Link | None = None, constants: Sequence[Tensor] = ()
@@ -62,10 +62,12 @@ class MirrorSlots:
         if rows.dtype == torch.int32:  # routing, which starts with the ids
             shifts = torch.arange(0, self.size * self._held, self._held, dtype=rows.dtype, device=rows.device)
             routing = rows.repeat(self.size, 1, 1)
-            routing[..., : self._top_k] -= shifts[:, None, None]
+            routing[..., : self._top_k] -= shifts[:, None, None] * self.rotates
             return self._delivered(routing.flatten(0, 1))
         if self._link is not None:
-            return self._link.carry(rows, rows.new_empty(self.size * len(rows), rows.shape[1]), self._sent(rows))
+            return self._link.carry(
+                rows, rows.new_empty(self.size * len(rows), rows.shape[1]), self._sent(rows), "all-gather"
+            )
         if rows.untyped_storage().data_ptr() not in self._constants:
             return self._delivered(_filled(rows.new_empty(self.size * len(rows), rows.shape[1]), rows))
         if (key := (rows.data_ptr(), len(rows))) not in self._gathered:
@@ -73,15 +75,15 @@ class MirrorSlots:
         return self._delivered(self._gathered[key].detach())
 
     def swap(self, slots: Tensor) -> Arrival:
-        return self._delivered(slots)
+        return self._delivered(slots, "all-to-all")
 
     def between_hosts(self, values: list[int]) -> list[list[int]]:
         return [values] * self.size
 
-    def _delivered(self, slots: Tensor) -> Arrival:
+    def _delivered(self, slots: Tensor, collective: Collective = "all-gather") -> Arrival:
         if self._link is None:
             return lambda: slots
-        return self._link.carry(slots, slots.new_empty(slots.shape), self._sent(slots) // self.size)
+        return self._link.carry(slots, slots.new_empty(slots.shape), self._sent(slots) // self.size, collective)
 
     def _sent(self, slot: Tensor) -> int:
         return slot.nbytes * (self.size - 1)
@@ -103,7 +105,7 @@ class _MirrorCollective:
         if self._link is None:
             _filled(rest, shard)
         else:
-            self._link.carry(shard, rest, abs(output_tensor.nbytes - input_tensor.nbytes))()
+            self._link.carry(shard, rest, abs(output_tensor.nbytes - input_tensor.nbytes), "all-gather")()
 
 
 def _filled(target: Tensor, source: Tensor) -> Tensor:
@@ -117,12 +119,13 @@ def _filled(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-def mirror_peers(model: nn.Module, device: torch.device, link: Link | None) -> None:
+def mirror_peers(model: nn.Module, device: torch.device, link: Link | None, *, rotates: bool = True) -> None:
     """Reroutes all traffic of a model that was sharded over a process group whose other ranks do not exist."""
     for _, experts in routed_experts(model):
         dispatcher, config = experts.dispatcher, experts.config
         if isinstance(dispatcher, FixedDispatcher):
             dispatcher.exchange.wire = MirrorSlots(dispatcher.ranks, config.num_experts, config.top_k, link)
+            dispatcher.exchange.wire.rotates = rotates
         elif isinstance(dispatcher, AllToAllDispatcher):
             dispatcher.wire = MirrorWire(dispatcher.wire.size, device, link)
     collective: Any = _MirrorCollective(link)

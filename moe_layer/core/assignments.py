@@ -12,10 +12,10 @@ _ABSENT = object()
 @contextmanager
 def assigned(assignments: Iterable[Assignment]) -> Iterator[None]:
     """Writes to each object's `__dict__`, past `nn.Module.__setattr__`, which is too slow for every training step."""
-    earlier = []
+    earlier: list[tuple[Any, str, Any]] = []
     try:
         for owner, name, value in assignments:
-            attributes = vars(owner)
+            attributes = owner.__dict__
             earlier.append((attributes, name, attributes.get(name, _ABSENT)))
             attributes[name] = value
         yield

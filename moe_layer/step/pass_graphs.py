@@ -37,6 +37,10 @@ class PassGraphs:
     def reserved_bytes(self) -> int:
         return 0 if self._pool is None else self._pool.reserved_bytes
 
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._captured)
+
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Passes before the capture run on its stream, since autograd and cuBLAS tie their state to one."""

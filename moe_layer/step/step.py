@@ -110,12 +110,12 @@ class Step:
         layers, model = self._layers, self._model
         batches = [self._on_device(micro_batch) for micro_batch in _checked(micro_batches)]
         shapes = layers.agree(_digest(tuple(_described(batch)[0] for batch in batches)))
-        is_steady = all(each is not None and each == self._shapes.value for each in shapes) or (
-            self._shapes.value is None and None not in shapes
+        is_steady = (
+            None not in shapes and len(set(shapes)) == 1 and self._shapes.has_lasted and not layers.sheds_padding
         )
         modes = [(module, "training", False) for module in model.modules()]
         with (
-            assigned([*modes, (layers, "is_steady", is_steady and not layers.sheds_padding)]),
+            assigned([*modes, (layers, "is_steady", is_steady), (layers, "sheds_padding", False)]),
             self._reusing_fp8_weights(),
         ):
             losses = []
@@ -159,10 +159,18 @@ class Step:
     def _observe(self, batches: list[MicroBatch]) -> tuple[bool, bool]:
         """Whether this step has the shapes of the last ones, and whether a graph of those would be right for it."""
         shapes, constants = zip(*map(_described, batches), strict=True)
-        state = [self._model.training, torch.is_autocast_enabled("cuda"), self._reduces_once and len(batches)]
+        state: list[Hashable] = [
+            self._model.training,
+            torch.is_autocast_enabled("cuda"),
+            self._reduces_once and len(batches),
+        ]
         state += [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
         own = len(batches), _digest(shapes), _digest(constants), hash(tuple(state)), self._layers.sheds_padding
-        counts, all_shapes, all_constants, states, shed_padding = zip(*self._layers.agree(own), strict=True)
+        is_captured = self._graphs is not None and self._graphs.is_captured
+        everyones = self._layers.agree((*own, is_captured))
+        counts, all_shapes, all_constants, states, shed_padding, are_captured = zip(*everyones, strict=True)
+        if is_captured and not all(are_captured):  # a rank has needed their memory, and ranks capture together
+            self.release()
         if len(set(counts)) > 1:
             raise ValueError(f"every rank must give a step as many micro-batches, got {list(counts)}")
         is_uniform = None not in all_shapes and len(set(all_shapes)) == 1
@@ -275,17 +283,21 @@ class _Streak:
     """Says whether a value has stayed the same for long enough to build on. Each change doubles how long that is."""
 
     def __init__(self) -> None:
-        self.value: Hashable = None
+        self._value: Hashable = None
         self._is_first, self._patience, self._to_go = True, 1, 0
 
     def continues(self, value: Hashable) -> bool:
         """None never continues."""
-        if value is None or (value != self.value and not self._is_first):
+        if value is None or (value != self._value and not self._is_first):
             self._patience *= 2 if self._to_go == 0 else 1
             self._to_go = self._patience // 2
         elif self._to_go > 0:
             self._to_go -= 1
-        self.value, self._is_first = value, False
+        self._value, self._is_first = value, False
+        return self.has_lasted
+
+    @property
+    def has_lasted(self) -> bool:
         return self._to_go == 0
 
 

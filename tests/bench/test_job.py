@@ -1,18 +1,27 @@
 import json
+import os
 
 import pytest
 import torch
 
+from moe_layer import MoEConfig, MoELayer
+from moe_layer.bench.forced_routing import SKEW, route_evenly, skew_routing
+from moe_layer.bench.link_rates import link_seconds
 from moe_layer.bench.mirror import MirrorSlots
 from moe_layer.cli import main
 from tests.ranks import run_ranks
+
+
+def alone(command):
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    return main(command)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         "parallel.dispatch=counted",
-        "parallel.dispatch=fixed",
+        "parallel.dispatch=fixed --routing skewed",
         "lora=experts model.quantize=nf4",
         "parallel.dispatch=fixed --through loop",
         "parallel.dispatch=fixed --through trainer",
@@ -22,7 +31,7 @@ from tests.ranks import run_ranks
 def test_one_rank_of_four_runs_alone_through_each_interface(settings, tmp_path):
     job = ["model=tiny", "train.device=cpu", "parallel.ep=4", "train.seq_len=32", "train.global_batch_size=8"]
     command = ["bench", "job", *job, *settings.split(), "--steps", "1", "--json", str(tmp_path / "job.json")]
-    assert run_ranks(main, 1, command, init_group=False) == [0]
+    assert run_ranks(alone, 1, command, init_group=False) == [0]
     results = json.loads((tmp_path / "job.json").read_text())
     speed = results["wires"]["no wire"]
     assert (results["version"], results["ranks"]) == (1, 4)
@@ -33,3 +42,28 @@ def test_one_rank_of_four_runs_alone_through_each_interface(settings, tmp_path):
 def test_with_no_wire_a_gather_still_writes_every_ranks_rows(device):
     rows = torch.randn(67, 40, device=device, dtype=torch.bfloat16)
     assert torch.equal(MirrorSlots(4, experts=8, top_k=2).gather(rows)(), rows.repeat(4, 1))
+
+
+def test_under_torchrun_it_runs_the_real_ranks(tmp_path):
+    job = ["model=tiny", "train.device=cpu", "parallel.ep=2", "train.seq_len=32", "train.global_batch_size=4"]
+    command = ["bench", "job", *job, "--steps", "1", "--json", str(tmp_path / "job.json")]
+    assert run_ranks(main, 2, command, init_group=False) == [0, 0]
+    (speed,) = (wires := json.loads((tmp_path / "job.json").read_text())["wires"]).values()
+    assert list(wires) == ["real wire"]
+    assert speed["comm/exposed_ms"] > 0
+
+
+def test_a_skewed_routing_crowds_rank_0_until_it_is_rebalanced():
+    layer = MoELayer(MoEConfig(8, 8, 128, 8))
+    route_evenly(layer, 4096, torch.device("cpu"))
+    for rebalanced, want in ((False, SKEW), (True, 1.03)):
+        reported = skew_routing(layer, 8, rebalanced=rebalanced)
+        assert reported == pytest.approx(8 * (layer.experts.drawn_ids < 16).float().mean().item())
+        assert reported == pytest.approx(want, abs=0.06)
+
+
+@pytest.mark.parametrize(("mib", "rate"), [(32, 234), (128, 299), (512, 335), (4096, 335)])
+def test_the_link_has_the_published_rates_and_a_latency(mib, rate):
+    sent = mib * 2**20 * 7 // 8
+    assert sent / link_seconds("all-gather", sent) == pytest.approx(rate * 1e9)
+    assert 1e-5 < link_seconds("all-to-all", 1) < 1e-4

@@ -9,6 +9,7 @@ from moe_layer.train.engines.engine import DTYPES, build_engine
 from moe_layer.train.loop import Loop
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.monitor.metrics_file import read_metrics
+from moe_layer.train.rebalancing import Rebalancer
 from moe_layer.train.settings.config import changed
 
 
@@ -20,6 +21,7 @@ class Train:
         self.model, self._folder, self._open = engine.model, job.folder, ExitStack()
         dtype = DTYPES[config.train.precision]
         monitor = Monitor(job.folder, self.model, steps=steps, device=world.device, dtype=dtype, group=world.control)
+        Rebalancer(engine, config.parallel.rebalance_every)  # only for its tables, which every layer then reads
         self._loop = Loop(config, job.folder, world, engine, job.data, self._open.enter_context(monitor))
 
     def advance(self, steps: int, trace: Path | None = None) -> list[Record]:
@@ -30,7 +32,7 @@ class Train:
         loop.monitor.flush()
         if trace is not None:
             (self._folder / f"trace-step-{last}.json").rename(trace)
-        return list(read_metrics(self._folder / "metrics.jsonl"))[-steps:]
+        return list(read_metrics(self._folder / "metrics.jsonl"))[-steps:] if loop.world.rank == 0 else []
 
     def release_graphs(self) -> None:
         self._loop.release_graphs()

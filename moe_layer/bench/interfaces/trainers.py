@@ -19,7 +19,7 @@ class UnderTrainer:
 
     def __init__(self, job: Job, steps: int) -> None:
         # accelerate learns the ranks from these. It finds the process group made already, and so connects to nothing.
-        if job.world.size > 1:
+        if job.world.size > 1 and "RANK" not in os.environ:
             ranks = {"WORLD_SIZE": str(job.world.size), "RANK": "0", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
             os.environ.update(ranks, MASTER_ADDR="127.0.0.1")
         train = job.config.train

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from moe_layer.bench import timing
 from moe_layer.bench.inputs import Inputs, make_inputs
-from moe_layer.bench.mirror import NODE_LINK, Link, MirrorSlots, MirrorWire
+from moe_layer.bench.link_rates import NODE_LINK
+from moe_layer.bench.mirror import Link, MirrorSlots, MirrorWire
 from moe_layer.bench.workloads import BlockWorkload, find_workload
 from moe_layer.core.backends import BACKENDS, resolve_backend
 from moe_layer.core.checks import require, require_int

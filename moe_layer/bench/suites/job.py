@@ -1,38 +1,47 @@
-"""`moe-layer bench job`: one rank of a training job, through `train.py`, Trainer, TRL or a user's loop."""
+"""`moe-layer bench job`: one rank of a training job, through `train.py`, Trainer, TRL or a user's loop.
+
+On its own it runs rank 0 beside stand-ins for the others. Under torchrun it runs the real ranks, on their real wire.
+"""
 
 import argparse
 import importlib
+import io
 import json
 import math
 import statistics
+import sys
 import time
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, redirect_stdout
 from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from moe_layer.bench import timing
+from moe_layer.bench.forced_routing import route_evenly, skew_routing
 from moe_layer.bench.interfaces.base import Interface, Job
-from moe_layer.bench.lone_rank import RandomDocuments, lone_world, random_model, route_evenly
-from moe_layer.bench.mirror import NODE_LINK, Link, mirror_peers
-from moe_layer.bench.trace import Profile, read_trace
-from moe_layer.core.checks import require_int
+from moe_layer.bench.job_report import report, report_profile
+from moe_layer.bench.lone_rank import RandomDocuments, lone_world, random_model
+from moe_layer.bench.mirror import Link, mirror_peers
+from moe_layer.bench.trace import read_trace
+from moe_layer.core.checks import require, require_int
 from moe_layer.metrics.record import Record
 from moe_layer.step.buckets import bucket_of
 from moe_layer.step.layers import layers_of
 from moe_layer.train.commands.plan import add_job_arguments, gpu_bytes, job_of
 from moe_layer.train.errors import JobError, explaining_failures
 from moe_layer.train.launch.allocator import grow_in_place
-from moe_layer.train.launch.world import World
+from moe_layer.train.launch.world import Launch, World
 from moe_layer.train.planning import plan_job
 from moe_layer.train.planning.memory import GIB, usable_bytes
 from moe_layer.train.planning.resolve import Hardware, resolve
 from moe_layer.train.run.request import Request
-from moe_layer.train.settings.config import changed
+from moe_layer.train.settings.config import Config, changed
 
 _WARM_UP_STEPS = 3  # enough to compile, rehearse and capture, with one micro-batch a step
 _INTERFACES = {  # imported only when chosen
@@ -41,6 +50,12 @@ _INTERFACES = {  # imported only when chosen
     "trl": "trainers.UnderTrl",
     "loop": "loop.OwnLoop",
 }
+
+
+class _Condition(NamedTuple):
+    link: Link | None = None
+    is_skewed: bool = False
+    is_rebalanced: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--document-tokens", type=int, default=700, metavar="N", help="on average; 0: whole rows (%(default)s)"
     )
+    parser.add_argument(
+        "--routing",
+        choices=("even", "skewed"),
+        default="even",
+        help="skewed also times the busiest rank under an uneven router, without rebalancing and with it (%(default)s)",
+    )
     parser.add_argument("--no-link", action="store_true", help="skip the run on the modelled link")
     parser.add_argument("--no-profile", action="store_true", help="skip the profiled step")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also list the N slowest kernels")
@@ -65,57 +86,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for option, minimum in (("steps", 1), ("document_tokens", 0), ("kernels", 0)):
         require_int(f"--{option.replace('_', '-')}", getattr(args, option), minimum)
+    launch = Launch()
+    if launch.launched:
+        require(args.gpus in (None, launch.size), "--gpus", f"left out under torchrun, or {launch.size}", args.gpus)
+        args.gpus = launch.size
     request, ranks = job_of(args, resumes=False)
     config = request.config
-    if config.engine.name != "fsdp" or config.parallel.rebalance_every:
-        raise ValueError("bench job has no other ranks for engine=deepspeed or parallel.rebalance_every to talk to")
-    if args.through in ("trainer", "trl") and config.optimizer.precision != "fp32":
-        raise ValueError(f"--through {args.through} uses Trainer's own optimizer, so it needs optimizer.precision=fp32")
+    require(config.engine.name == "fsdp", "engine", "fsdp for bench job", config.engine.name)
+    if args.through in ("trainer", "trl") and (config.optimizer.name, config.optimizer.precision) != ("adamw", "fp32"):
+        raise ValueError(f"--through {args.through} uses Trainer's own AdamW, so leave optimizer.* out")
     if args.through == "train":
         grow_in_place()
-    device = torch.device("cpu") if config.train.device == "cpu" else timing.default_device()
-    results: dict[str, Any] = {"version": 1, "environment": timing.environment(device, "transformers"), "ranks": ranks}
-    print(timing.describe(results["environment"]))
-    print(f"Rank 0 of {ranks}, through {args.through}, with random weights and even routing")
     try:
-        with explaining_failures(), lone_world(ranks, device) as world, TemporaryDirectory() as folder:
-            results |= _measure(request, world, Path(folder), args)
+        with explaining_failures(), _world(launch, config, ranks) as world, TemporaryDirectory() as folder:
+            with redirect_stdout(sys.stdout if world.rank == 0 else io.StringIO()):
+                results = _measure(request, world, Path(folder), args, is_alone=not launch.launched)
+            if args.json and world.rank == 0:
+                args.json.write_text(json.dumps(results, indent=2) + "\n")
     except JobError as error:
         raise ValueError(str(error)) from error
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
     return 0
 
 
-def _measure(request: Request, world: World, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
+def _world(launch: Launch, config: Config, ranks: int) -> AbstractContextManager[World]:
+    if launch.launched:
+        return launch.join(config.train.device, timedelta(seconds=config.parallel.timeout))
+    return lone_world(ranks, torch.device("cpu") if config.train.device == "cpu" else timing.default_device())
+
+
+def _measure(
+    request: Request, world: World, folder: Path, args: argparse.Namespace, *, is_alone: bool
+) -> dict[str, Any]:
     device, on_gpu = world.device, world.device.type == "cuda"
-    size = _limit_memory(device, world.size, args) if on_gpu else None
-    job = resolve(request, Hardware(world.size, size), for_weights=False, for_data=False)
+    results: dict[str, Any] = {"version": 1, "environment": timing.environment(device, "transformers"), "wires": {}}
+    results |= {"ranks": world.size, "through": args.through, "document_tokens": args.document_tokens}
+    print(timing.describe(results["environment"]))
+    who = "Rank 0" if is_alone else "All ranks"
+    print(f"{who} of {world.size}, through {args.through}, with random weights and forced routing")
+    size = (_limit_memory(device, world.size, args) if is_alone else world.gpu_bytes) if on_gpu else None
+    hardware = Hardware(world.size, size, talks_through_host=dist.get_backend() == "gloo", rank=world.rank)
+    job = resolve(request, hardware, for_weights=False, for_data=False)
     print(*job.notes, sep="\n", flush=True)
     config = changed(job.config, {"train.steps": 0, "train.eval_every": 0, "train.profile_step": None})
     train, (planned, source) = config.train, random_model(config)
-    data = RandomDocuments(train, world.size, source.config.get_text_config().vocab_size, args.document_tokens)
-    wires = _wires(world, args)
+    conditions = _conditions(config, world, args, is_alone)
+
+    data = RandomDocuments(train, world, source.config.get_text_config().vocab_size, args.document_tokens)
     module, name = _INTERFACES[args.through].split(".")
     kind = getattr(importlib.import_module(f"moe_layer.bench.interfaces.{module}"), name)
-    interface: Interface = kind(
-        Job(config, source, world, data, folder), len(wires) * (_WARM_UP_STEPS + args.steps) + 1
-    )
-    route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * train.seq_len), device)
-
-    results: dict[str, Any] = {"through": args.through, "document_tokens": args.document_tokens, "wires": {}}
-    with closing(interface):
-        for wire, link in wires.items():
-            mirror_peers(interface.model, device, link)
-            warm_up = 1  # a new wire needs new graphs
-            if not results["wires"]:
-                interface.advance(1)
-                results["first_step_seconds"], warm_up = (
-                    time.time() - psutil.Process().create_time(),
-                    _WARM_UP_STEPS - 1,
-                )
-            results["wires"][wire] = _speed(interface.advance(warm_up + args.steps)[warm_up:])
-            interface.release_graphs()
+    steps = len(conditions) * (_WARM_UP_STEPS + args.steps) + 1
+    with closing(kind(Job(config, source, world, data, folder), steps)) as interface:
+        route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * train.seq_len), device)
+        for name, condition in conditions.items():
+            if is_alone:
+                mirror_peers(interface.model, device, condition.link, rotates=not condition.is_skewed)
+            if condition.is_skewed:
+                load = skew_routing(interface.model, config.parallel.ep, rebalanced=condition.is_rebalanced)
+                results.setdefault("busiest_rank", {})[name.partition(", ")[2]] = load
+            _time(interface, name, args.steps, results)
         results["recompute"] = getattr(layers_of(interface.model), "recompute", None)
         if size is not None:
             results["memory_gib"] = {
@@ -123,13 +151,25 @@ def _measure(request: Request, world: World, folder: Path, args: argparse.Namesp
                 "allocated": torch.cuda.max_memory_allocated(device) / GIB,
                 "planned": plan_job(config, planned, world.size, size).peak_bytes / GIB,
             }
-        print(_report(results), flush=True)
+        if world.rank == 0:
+            print(report(results), flush=True)
         if on_gpu and not args.no_profile:  # last, since a profiled process launches more slowly
-            interface.advance(2, folder / "trace.json")
-            if profile := read_trace(folder / "trace.json"):
+            interface.advance(2, (trace := folder / "trace.json") if world.rank == 0 else None)
+            if world.rank == 0 and (profile := read_trace(trace)):
                 results |= {"idle_share": profile.idle_share, "kernel_ms": profile.kinds}
-                print(_report_profile(profile, args.kernels))
+                print(report_profile(profile, args.kernels))
+        interface.release_graphs()
     return results | {"config": asdict(job.config)}
+
+
+def _time(interface: Interface, name: str, steps: int, results: dict[str, Any]) -> None:
+    warm_up = 1  # a new wire needs new graphs
+    if not results["wires"]:
+        interface.advance(1)
+        results["first_step_seconds"] = time.time() - psutil.Process().create_time()
+        warm_up = _WARM_UP_STEPS - 1
+    results["wires"][name] = _speed(interface.advance(warm_up + steps)[warm_up:])
+    interface.release_graphs()
 
 
 def _limit_memory(device: torch.device, ranks: int, args: argparse.Namespace) -> int:
@@ -140,40 +180,26 @@ def _limit_memory(device: torch.device, ranks: int, args: argparse.Namespace) ->
     return size
 
 
-def _wires(world: World, args: argparse.Namespace) -> dict[str, Link | None]:
-    if world.size == 1 or world.device.type != "cuda" or args.no_link:
-        return {"no wire": None}
-    from moe_layer.bench.link import ModelledLink  # imports Triton
+def _conditions(config: Config, world: World, args: argparse.Namespace, is_alone: bool) -> dict[str, _Condition]:
+    conditions = {"no wire" if is_alone else "real wire": _Condition()}
+    if is_alone and world.size > 1 and world.device.type == "cuda" and not args.no_link:
+        from moe_layer.bench.link import ModelledLink  # imports Triton
 
-    return {"modelled link": ModelledLink(world.device), "no wire": None}
+        conditions = {"modelled link": _Condition(ModelledLink(world.device)), **conditions}
+    if args.routing == "skewed":
+        if config.parallel.ep == 1 or (is_alone and config.parallel.dispatch != "fixed"):
+            raise ValueError(
+                "--routing skewed needs parallel.ep above 1 and, unless under torchrun, parallel.dispatch=fixed"
+            )
+        name, even = next(iter(conditions.items()))
+        conditions[f"{name}, skewed"] = even._replace(is_skewed=True)
+        conditions[f"{name}, skewed and rebalanced"] = even._replace(is_skewed=True, is_rebalanced=True)
+    return conditions
 
 
 def _speed(records: list[Record]) -> dict[str, float]:
+    """Only rank 0 has records."""
     if any(record.get("skipped") or not math.isfinite(record["grad_norm"]) for record in records):
         raise JobError("the gradient was not finite, so a step was skipped and its time would mislead")
     keys = ("tokens_per_s_per_gpu", "mfu", "time/step_ms", "time/optimizer_ms", "comm/exposed_ms")
-    return {key: statistics.median(record[key] for record in records) for key in keys if key in records[0]}
-
-
-def _report(results: dict[str, Any]) -> str:
-    lines = ["", f"{'':16}{'tokens/s per GPU':>18}{'MFU':>8}{'step ms':>10}{'optimizer':>11}{'exposed':>9}"]
-    for name, speed in results["wires"].items():
-        mfu = f"{speed['mfu']:8.1%}" if "mfu" in speed else f"{'-':>8}"
-        optimizer = f"{speed['time/optimizer_ms']:11,.0f}" if "time/optimizer_ms" in speed else f"{'-':>11}"
-        times = f"{speed['time/step_ms']:10,.0f}{optimizer}{speed['comm/exposed_ms']:9,.0f}"
-        lines.append(f"{name:16}{speed['tokens_per_s_per_gpu']:18,.0f}{mfu}{times}")
-    if "modelled link" in results["wires"]:
-        lines.append(f"The link is a MODEL of {NODE_LINK / 1e9:.0f} GB/s, for the tokens and for FSDP2's collectives.")
-    if memory := results.get("memory_gib"):
-        lines.append("Peak GiB: " + ", ".join(f"{size:.1f} {name}" for name, size in memory.items()))
-    lines.append(f"The layers ran with recompute={results['recompute']}.")
-    lines.append(f"The first step ended {results['first_step_seconds']:.0f} s after the process started.")
-    return "\n".join(lines)
-
-
-def _report_profile(profile: Profile, kernels: int) -> str:
-    total = sum(profile.kinds.values())
-    lines = ["", f"In a profiled step with no wire, the GPU was idle for {profile.idle_share:.1%} of the time."]
-    lines += [f"{ms:10,.1f} ms{ms / total:7.1%}  {kind}" for kind, ms in profile.kinds.items()]
-    lines += [f"{each.ms:10,.1f} ms{each.calls:7,.0f}× {each.name[:100]}" for each in profile.kernels[:kernels]]
-    return "\n".join(lines)
+    return {key: statistics.median(record[key] for record in records) for key in keys if records and key in records[0]}

@@ -89,7 +89,7 @@ class FastDecoder:
             request.documents = documents
         return outputs if request.keeps_layout or documents.source is None else _unpacked(outputs, documents)
 
-    def _inspect(self, decoder: nn.Module, given: dict[str, Any], request: HeadRequest) -> tuple[Batch | None, _Intent]:
+    def _inspect(self, decoder: Any, given: dict[str, Any], request: HeadRequest) -> tuple[Batch | None, _Intent]:
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if tokens is None or tokens.numel() == 0 or _wants_a_cache(decoder, given, request):
             return None, _Intent(False)
@@ -107,7 +107,7 @@ class FastDecoder:
         may_flatten = "moe_mask" not in given and not (decoder.training and self._trains_by_sequence)
         return batch, _Intent(is_regular, count, may_flatten, batch.shape.numel())
 
-    def _obstacle(self, decoder: nn.Module, given: dict[str, Any], tokens: Tensor) -> str | None:
+    def _obstacle(self, decoder: Any, given: dict[str, Any], tokens: Tensor) -> str | None:
         known = (*_READ, *_OF_THE_LOSS, *(_REPEATING_POSITIONS if given.get("position_ids") is not None else ()))
         for name, value in given.items():
             if name not in known and not isinstance(value, bool | int | float | str | None):
@@ -156,7 +156,7 @@ class FastDecoder:
         return has_dropout or any(each.aux_loss_weight > 0 and each.aux_loss_scope == "sequence" for each in configs)
 
 
-def _wants_a_cache(decoder: nn.Module, given: dict[str, Any], request: HeadRequest) -> bool:
+def _wants_a_cache(decoder: Any, given: dict[str, Any], request: HeadRequest) -> bool:
     """A config's `use_cache` is only a default, which a call that trains or has labels has no use for."""
     if given.get("use_cache") or any(given.get(name) is not None for name in _CACHES):
         return True

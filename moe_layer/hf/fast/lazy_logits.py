@@ -54,7 +54,7 @@ class _Logits(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[:3]
-        leaves = [
+        leaves: list[Any] = [
             each if each is None else each.detach().requires_grad_(need)
             for each, need in zip(ctx.saved_tensors, needed, strict=True)
         ]
@@ -70,7 +70,7 @@ class _Deferred(Tensor):
     """It lies below autograd. The casts and copies that accelerate and DDP apply to every output leave it deferred."""
 
     _compute: Callable[[], Tensor]
-    _values: Tensor | None = None
+    _computed: Tensor | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -82,9 +82,9 @@ class _Deferred(Tensor):
         pass
 
     def computed(self) -> Tensor:
-        if self._values is None:
-            self._values = self._compute()
-        return self._values
+        if self._computed is None:
+            self._computed = self._compute()
+        return self._computed
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -92,7 +92,7 @@ class _Deferred(Tensor):
         copies = op is aten.clone.default or (
             op is aten._to_copy.default and kwargs.get("device", first.device) == first.device
         )
-        if copies and isinstance(first, cls) and first._values is None:
+        if copies and isinstance(first, cls) and first._computed is None:
             dtype = kwargs.get("dtype") or first.dtype
             return cls(lambda: first._compute().to(dtype), first.shape, dtype, first.device)
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
@@ -111,5 +111,5 @@ class _Deferred(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.computed().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.computed())

@@ -102,7 +102,7 @@ class _MaskFromArguments:
             mask = mask[:, -length:]  # it covers cached tokens too
         mask = mask != 0
         if given.get("moe_mask") is None and not torch.compiler.is_compiling():
-            mask.is_from_attention_mask = True
+            vars(mask)["is_from_attention_mask"] = True
         return args, {**kwargs, "moe_mask": mask}
 
 
