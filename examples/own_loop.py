@@ -28,22 +28,23 @@ model = moe_layer.hf.from_pretrained(
     compute_dtype=torch.bfloat16 if torch.cuda.is_available() else None,
     aux_loss_weight=0.001,
 ).train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+model = moe_layer.hf.optimize(model)
+step = moe_layer.Step(model, lambda model, batch: model(**batch).loss)
+optimizer = moe_layer.optim.AdamW(model, lr=args.lr, max_grad_norm=1.0)
 
 tokens = AutoTokenizer.from_pretrained(args.model)("\n".join(topics.values()), return_tensors="pt").input_ids[0]
 rows = tokens.unfold(0, 128, 128)[dist.get_rank() :: dist.get_world_size()]
 
-for step in range(args.steps):
-    batch = rows[None, step % len(rows)].to(model.device)
-    loss = model(batch, labels=batch, use_cache=False).loss
-    moe_layer.with_aux_loss(loss, model).backward()
-    moe_layer.clip_grad_norm_(model.parameters(), 1.0)
+for number in range(args.steps):
+    tokens = rows[None, number % len(rows)]
+    (loss,) = step([{"input_ids": tokens, "labels": tokens}])
     optimizer.step()
     optimizer.zero_grad()
     moe_layer.update_balance(model)
     if dist.get_rank() == 0:
         imbalance = max(stats.imbalance for stats in moe_layer.routing_stats(model).values())
-        print(f"step {step + 1}: loss {loss.item():.3f}, busiest expert at {imbalance:.1f} times the mean")
+        print(f"step {number + 1}: loss {loss.item():.3f}, busiest expert at {imbalance:.1f} times the mean")
 
+step.release()
 moe_layer.hf.save_pretrained(model, args.output)
 dist.destroy_process_group()
