@@ -175,7 +175,7 @@ def warpgroup_mma(a, b, accumulator, is_async=False, use_acc=True):
     accumulator = warpgroup_mma_init(accumulator)
     if not use_acc:
         accumulator = SimpleNamespace(sum=np.zeros_like(accumulator.sum))
-    _mine.products.append((a, b, accumulator))
+    _mine.products.append((_Shared(a.handle.data) if isinstance(a, tl.tensor) else a, b, accumulator))
     return accumulator if is_async else warpgroup_mma_wait(0, (accumulator,))
 
 
@@ -183,8 +183,15 @@ def warpgroup_mma_wait(pending, deps):
     while len(_mine.products) > pending:
         a, b, accumulator = _mine.products.pop(0)
         accumulator.sum += a.widened() @ b.widened()
-    results = deps if pending else tuple(_tensor(accumulator.sum, tl.float32) for accumulator in deps)
+    results = tuple(map(_finished, deps))
     return results if len(results) > 1 else results[0]
+
+
+def _finished(value):
+    """A sum that still has products to come is no tensor, so nothing can compute with it."""
+    if isinstance(value, tl.tensor) or any(value is product[2] for product in _mine.products):
+        return value
+    return _tensor(value.sum, tl.float32)
 
 
 def _arrive(barrier, pred=True):
@@ -227,7 +234,8 @@ class _Language:
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
     to_tensor = staticmethod(lambda value: tl.full((), value, tl.int32))
     num_warps = staticmethod(lambda: _mine.state.warps)
-    convert_layout = staticmethod(lambda value, layout: value)
+    convert_layout = staticmethod(lambda value, layout, assert_trivial=False: value)
+    full_like = staticmethod(lambda like, value, dtype=None: tl.full(like.shape, value, dtype or like.dtype))
 
     def __getattr__(self, name):
         return _nothing if name.endswith("Layout") else getattr(tl, name)
@@ -241,7 +249,7 @@ def jit(function=None, **options):
 
 
 gl = _Language()
-barrier = fence_async_shared = _nothing
+barrier = fence_async_shared = prefetch_line = _nothing
 mbarrier = SimpleNamespace(
     MBarrierLayout=_nothing,
     init=_Barrier.init,

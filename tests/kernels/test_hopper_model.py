@@ -1,8 +1,5 @@
 """The Hopper kernels' indexing and barrier protocol, run on a model of the hardware."""
 
-import sys
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -18,16 +15,16 @@ from tests.ops import test_fp8 as fp8
 from tests.ops import test_grouped_gemm
 from tests.ops.test_fused_experts import VARIANTS
 
-tl = pytest.importorskip("triton.language")
+pytest.importorskip("triton.language")
 
-from moe_layer.kernels.gemm import hopper, runner  # noqa: E402
-from moe_layer.kernels.gemm.plan import Tile  # noqa: E402
-from moe_layer.kernels.runtime.launch import gpu_of  # noqa: E402
-from moe_layer.ops import api, stored_experts  # noqa: E402
-from tests.kernels import gluon_model  # noqa: E402
-from tests.kernels.test_accumulating import assert_accumulates, every_chunk  # noqa: E402
-from tests.kernels.test_tuning import use_where_legal  # noqa: E402
-from tests.tiers import slow_but  # noqa: E402
+from moe_layer.kernels.gemm import runner
+from moe_layer.kernels.gemm.plan import Tile
+from moe_layer.kernels.runtime.launch import gpu_of
+from moe_layer.ops import api, stored_experts
+from tests.kernels import gluon_model, modelling
+from tests.kernels.test_accumulating import assert_accumulates, every_chunk
+from tests.kernels.test_tuning import use_where_legal
+from tests.tiers import slow_but
 
 pytestmark = [needs_interpreter, pytest.mark.filterwarnings("error:moe_layer uses its slower")]
 TARGET = Target("hopper", "cpu", torch.float16)
@@ -39,25 +36,13 @@ TILES = {
 }
 
 
-def forget_hopper_modules():
-    for name in [name for name in sys.modules if name.startswith(f"{hopper.__name__}.") and "rules" not in name]:
-        del sys.modules[name]
-        vars(hopper).pop(name.rpartition(".")[2], None)
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _modelled_hopper():
-    forget_hopper_modules()
-    sys.modules[f"{hopper.__name__}.gluon"] = gluon_model
-    with pytest.MonkeyPatch.context() as patch:
+    with modelling.gluon_on_the_interpreter() as patch:
         for module in (api, stored_experts):
             patch.setattr(module, "resolve_backend", lambda backend, device, dtype: backend)
             patch.setattr(module, "resolve_fp8_backend", lambda backend, device, dtype: backend)
-        for kind in (tl.block_type, tl.core.tensor_descriptor_base):
-            patch.setattr(kind, "layout", SimpleNamespace(parent=None), raising=False)
-        patch.setattr(tl.tuple, "__radd__", lambda self, other: [*other, *self], raising=False)
         yield
-    forget_hopper_modules()
 
 
 @pytest.fixture(autouse=True)

@@ -63,19 +63,19 @@ def to_subtiles(accumulator, PLAN: tl.constexpr):
     """Cuts a tile into column subtiles, to bound the registers in use. Gate subtiles come before up subtiles."""
     if PLAN.kind == "activate" and PLAN.interleaved:
         gate, up = tl.split(tl.reshape(accumulator, (accumulator.shape[0], accumulator.shape[1] // 2, 2)))
-        subtiles = _cut(gate, PLAN.subtile) + _cut(up, PLAN.subtile)
+        subtiles = cut_columns(gate, PLAN.subtile) + cut_columns(up, PLAN.subtile)
     else:
-        subtiles = _cut(accumulator, PLAN.subtile)
+        subtiles = cut_columns(accumulator, PLAN.subtile)
     return subtiles
 
 
 @triton.jit
-def _cut(values, WIDTH: tl.constexpr):
+def cut_columns(values, WIDTH: tl.constexpr):
     if values.shape[1] == WIDTH:
         subtiles = (values,)
     else:
         left, right = tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), (0, 2, 1)))
-        subtiles = _cut(left, WIDTH) + _cut(right, WIDTH)
+        subtiles = cut_columns(left, WIDTH) + cut_columns(right, WIDTH)
     return subtiles
 
 
@@ -209,7 +209,7 @@ def _request_halves(saved, patch, column, PLAN: tl.constexpr, REQUEST: tl.conste
 @triton.jit
 def _store_hidden_grad(gate, up, patch, column, results, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
     if PLAN.interleaved:
-        left, right = _cut(tl.reshape(tl.join(gate, up), (gate.shape[0], 2 * gate.shape[1])), PLAN.subtile)
+        left, right = cut_columns(tl.reshape(tl.join(gate, up), (gate.shape[0], 2 * gate.shape[1])), PLAN.subtile)
         sink = STORE(sink, results.gate, left, patch, 2 * column, PLAN, True)
         sink = STORE(sink, results.gate, right, patch, 2 * column + PLAN.subtile, PLAN, True)
     else:

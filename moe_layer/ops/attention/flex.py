@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from moe_layer.core.backends import is_hopper
+from moe_layer.core.tracing import mark_dynamic
 
 BLOCK = 128
 _NARROWEST_HEAD = 16  # that Triton can multiply
-# By the width of a head. Smaller tiles than torch's waste less at the documents' borders.
-_HOPPER_TILES = {
-    64: {"fwd_BLOCK_N": 64, "bwd_BLOCK_M1": 32, "bwd_BLOCK_N2": 32, "bwd_num_warps": 4},
-    128: {"fwd_BLOCK_M": 64, "fwd_num_warps": 4},
-}
+
+
+def _tiles(rows: int, columns: int, stages: int, backward: int, warps: int = 4) -> dict[str, int]:
+    forward = {"fwd_BLOCK_M": rows, "fwd_BLOCK_N": columns, "fwd_num_stages": stages, "num_warps": warps}
+    return forward | {f"bwd_BLOCK_{side}": backward for side in ("M1", "N1", "M2", "N2")} | {"bwd_num_stages": 1}
 
 
 def attend(
@@ -24,9 +25,22 @@ def attend(
 ) -> Tensor:
     if torch.compiler.is_compiling():
         return _attend(query, key, value, starts, scale, sinks, softcap)
-    # Each shape, and evaluation, is a graph of its own, and uncompiled flex attention would build all scores.
+    query, key, value, starts = (
+        _any_length(query, 2),
+        _any_length(key, 2),
+        _any_length(value, 2),
+        _any_length(starts, 1),
+    )
+    # Each kind of head, and evaluation, is a graph of its own, and uncompiled flex attention would build all scores.
     with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
         return _compiled()(query, key, value, starts, scale, sinks, softcap)
+
+
+def _any_length(x: Tensor, axis: int) -> Tensor:
+    """The mark goes on a view, so that the caller's own compiled code does not see it."""
+    view = x.view_as(x)
+    mark_dynamic(view, axis)
+    return view
 
 
 def _attend(
@@ -103,12 +117,14 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _kernel_options(query: Tensor, value: Tensor) -> Any:
+    """torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory."""
     options: dict[str, Any] = {"BACKEND": "TRITON"}  # short rows would get the kernel for decoding
-    # torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory.
-    if query.dtype == torch.float32:
+    width = max(query.shape[-1], value.shape[-1])
+    if width > 256:
+        roomy = is_hopper(query.device) and query.itemsize == 2
+        options.update(_tiles(64, 32, 2, backward=32, warps=8) if roomy else _tiles(16, 16, 1, backward=16))
+    elif query.dtype == torch.float32:
         options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
-    elif query.shape[-1] > 128 and query.shape[-1] != 256:
+    elif width > 128 and query.shape[-1] != 256:
         options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2)
-    elif query.shape[-1] == value.shape[-1] and is_hopper(query.device):
-        options.update(_HOPPER_TILES.get(query.shape[-1], {}))
     return options

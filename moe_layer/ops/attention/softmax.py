@@ -6,6 +6,7 @@ whose value is zero.
 
 from torch import Tensor
 
+from moe_layer.core.backends import resolve_backend
 from moe_layer.ops.attention import dense, flex
 from moe_layer.ops.attention.spans import span_starts
 
@@ -63,9 +64,19 @@ def attend(
     """Query q sees the keys from `starts[q]` to q. If there are none, its result and its gradients are zero."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary embeddings leave them in fp32
+    if not dropout and scale > 0 and _has_hopper_kernels(query, value):
+        from moe_layer.ops.attention import hopper  # it imports Triton
+
+        return hopper.attend(query, key, value, starts, scale, sinks, softcap)
     if dropout or not _has_flex_kernels(query):
         return dense.attend(query, key, value, starts, scale, sinks, softcap, dropout)
     return flex.attend(query, key, value, starts, scale, sinks, softcap)
+
+
+def _has_hopper_kernels(query: Tensor, value: Tensor) -> bool:
+    """TMA needs rows of whole 16 bytes, and a consumer's registers hold 256 columns of a result."""
+    fits = all(width % 8 == 0 and width <= 256 for width in (query.shape[3], value.shape[3]))
+    return fits and query.numel() > 0 and resolve_backend("auto", query.device, query.dtype) == "hopper"
 
 
 def _has_flex_kernels(query: Tensor) -> bool:

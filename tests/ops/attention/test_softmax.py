@@ -1,61 +1,17 @@
 """Outputs and gradients against float64 attention on each document alone."""
 
-from dataclasses import dataclass, field
-
 import pytest
 import torch
 from torch.nn.attention import flex_attention
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer.ops.attention import softmax
 from moe_layer.ops.attention.spans import span_starts
 from tests.ops.attention import oracle
+from tests.ops.attention.cases import Case, in_a_recomputed_layer, with_any_length, with_gradients
 from tests.oracle import relative_error
 
 RAGGED, WHOLE_BLOCKS, OTHERS = [[290, 1, 4, -5], [-7, 33, 260]], [[400, 1, 111], [128, 384]], [[512], [3, 300, 209]]
-
-
-@dataclass
-class Case:
-    heads: tuple = (4, 2)
-    widths: tuple = (64, 64)  # of keys and of values
-    sinks: bool = False
-    softcap: float | None = None
-    window: dict = field(default_factory=dict)
-
-    def inputs(self, rows, dtype, device="cpu"):
-        (heads, shared), (D, Dv) = self.heads, self.widths
-        shapes = [(len(rows), sum(map(abs, rows[0])), *last) for last in ((heads, D), (shared, D), (shared, Dv))]
-        tensors = [torch.randn(shape, dtype=dtype, device=device).transpose(1, 2) for shape in shapes]
-        tensors += [torch.randn(heads, dtype=dtype, device=device) + 2] if self.sinks else []
-        return [tensor.requires_grad_() for tensor in tensors]
-
-    def ours(self, starts, query, key, value, sinks=None, dropout=0.0):
-        return softmax.attend(query, key, value, starts, scale=0.1, sinks=sinks, softcap=self.softcap, dropout=dropout)
-
-    def starts(self, rows, device="cpu"):
-        return oracle.starts_of(rows, device, **self.window)
-
-    def exact(self, rows, query, key, value, sinks=None):
-        return oracle.attention(query, key, value, rows, scale=0.1, sinks=sinks, softcap=self.softcap, **self.window)
-
-    def error(self, rows, inputs, grad, got):
-        want = with_gradients(self.exact(rows, *inputs), inputs, grad)
-        return max(relative_error(*pair) for pair in zip(got, want, strict=True))
-
-    def check(self, rows, dtype, tolerance, device="cpu", wrap=lambda function: function):
-        inputs = self.inputs(rows, dtype, device)
-        out = wrap(self.ours)(self.starts(rows, device), *inputs)
-        grad = torch.randn_like(out)
-        assert out.dtype == dtype
-        got = with_gradients(out, inputs, grad)
-        assert self.error(rows, inputs, grad, got) < tolerance
-        assert not any(each.transpose(1, 2)[oracle.padding_of(rows, device)].any() for each in got[:4])
-
-
-def with_gradients(out, inputs, grad):
-    return out.detach(), *torch.autograd.grad(out, inputs, grad.to(out.dtype))
 
 
 CASES = {
@@ -64,13 +20,9 @@ CASES = {
     "capped chunks of narrow heads": Case(heads=(3, 1), widths=(8, 12), softcap=0.5, window={"chunk": 270}),
     "latent": Case(heads=(2, 2), widths=(192, 128)),
     "wide": Case(heads=(2, 1), widths=(256, 256)),
+    "widest": Case(heads=(2, 1), widths=(512, 512)),
 }
 SINKS = CASES["sinks in a window"]
-
-
-def in_a_recomputed_layer(function, backend="inductor"):
-    compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
-    return lambda *inputs: checkpoint(compiled, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -90,18 +42,9 @@ def test_flex_attention_as_traced(name, monkeypatch):
 def test_one_graph_of_flex_attention_serves_every_length(monkeypatch):
     monkeypatch.setattr(softmax, "_has_flex_kernels", lambda _: True)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    torch.compiler.reset()
-    compiled = torch.compile(SINKS.ours, fullgraph=True, backend="aot_eager")
-
-    def with_any_length(starts, *inputs):
-        torch._dynamo.mark_dynamic(starts, 1)
-        for tensor in inputs[:3]:
-            torch._dynamo.mark_dynamic(tensor, 2)
-        return compiled(starts, *inputs)
-
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for rows in ([[200, 40, -144]], [[100, 28]]):
-            SINKS.check(rows, torch.float32, 1e-5, wrap=lambda _: with_any_length)
+    compiled = with_any_length(SINKS.ours, "aot_eager")
+    for rows in ([[200, 40, -144]], [[100, 28]]):
+        SINKS.check(rows, torch.float32, 1e-5, wrap=lambda _: compiled)
 
 
 def test_short_documents_on_a_cpu_cost_in_proportion_to_the_row():
@@ -154,14 +97,17 @@ def test_dropout_drops_or_scales_each_probability(sinks, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_the_kernels(name):
+def test_flex_attentions_kernels(name, monkeypatch):
+    monkeypatch.setattr(softmax, "_has_hopper_kernels", lambda *_: False)
     CASES[name].check(RAGGED, torch.bfloat16, 0.02, "cuda")
 
 
 @pytest.mark.gpu
-def test_the_kernels_in_fp32_on_short_rows_and_without_gradients():
+def test_the_kernels_in_fp32_on_any_length_and_without_gradients():
     rows = [[50, 14]]
     SINKS.check(rows, torch.float32, 1e-4, "cuda")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        SINKS.check([[200, -130, 311]], torch.float32, 1e-4, "cuda")
     inputs = SINKS.inputs(rows, torch.float32, "cuda")
     with torch.no_grad():
         assert relative_error(SINKS.ours(SINKS.starts(rows, "cuda"), *inputs), SINKS.exact(rows, *inputs)) < 1e-4

@@ -50,7 +50,7 @@ def _next_accumulator(work, extras, ring, step, held, PLAN: gl.constexpr, ME: gl
         accumulators, stores = main_loop(ring, step, depth, held, None, extras.gather is not None, ME, 1, PLAN)
         accumulator = accumulators[0]
     else:
-        _pass_on(ring, step, steps, PLAN)
+        _pass_on(ring, step, steps)
         staging = held[0]
         for i in gl.static_range(1, len(held)):
             staging = send(staging, *held[i], PLAN)
@@ -75,7 +75,7 @@ def _store_after_each_tile(results, extras, queue, ring, turns, blocks, PLAN: gl
             elif PINGPONG or _has_rows(work, FIRST, PLAN):
                 stores = _do_parts(*job, FIRST, 1, PLAN)
             else:
-                _pass_on(ring, step, steps, PLAN)
+                _pass_on(ring, step, steps)
         step += steps
         number += 1
         work = take(queue, number)
@@ -101,10 +101,10 @@ def _do_parts(
 
 
 @jit
-def _pass_on(ring, first_step, steps, PLAN: gl.constexpr):
+def _pass_on(ring, first_step, steps):
     for step in range(first_step, first_step + steps):
-        wait_until_full(ring, step, PLAN)
-        release(ring, step, PLAN)
+        wait_until_full(ring, step)
+        release(ring, step)
 
 
 @jit

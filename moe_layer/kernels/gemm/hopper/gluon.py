@@ -44,6 +44,11 @@ def pinned(values):
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
 
 
+@jit
+def prefetch_line(pointers):
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
 __all__ = [
     "Descriptor",
     "arrive_after_copies",
@@ -54,6 +59,7 @@ __all__ = [
     "jit",
     "mbarrier",
     "pinned",
+    "prefetch_line",
     "reinterpret",
     "tma_load",
     "tma_store",

@@ -12,7 +12,7 @@ from moe_layer.kernels.gemm.hopper.consumer import consume
 from moe_layer.kernels.gemm.hopper.gluon import Descriptor, gl, jit
 from moe_layer.kernels.gemm.hopper.producer import load
 from moe_layer.kernels.gemm.hopper.queue import new_queue
-from moe_layer.kernels.gemm.hopper.ring import COPY_LAYOUT, PLAIN_LAYOUT, SIDE, Ring, new_barriers, retire
+from moe_layer.kernels.gemm.hopper.ring import COPY_LAYOUT, PLAIN_LAYOUT, SIDE, Ring, new_barriers, new_blocks, retire
 from moe_layer.kernels.gemm.hopper.rules import staging_blocks
 from moe_layer.kernels.gemm.plan import Gemm, Plan, Tile, hidden_halves, kernel_name, kernel_work, plan_for, table_for
 from moe_layer.kernels.rows import gather_rows
@@ -94,11 +94,11 @@ def _kernel(
     if GATHERED:
         a_blocks = gl.allocate_shared_memory(b.dtype, [A_BLOCKS, SIDE, SIDE], COPY_LAYOUT)
     else:
-        a_blocks = _new_blocks(a, A_BLOCKS)
+        a_blocks = new_blocks(a, A_BLOCKS)
     if PLAN.paired_columns and PLAN.b_transposed:
         b_blocks = gl.allocate_shared_memory(b.dtype, [PLAN.stages, 1, SIDE, PLAN.block_n], b.layout)
     else:
-        b_blocks = _new_blocks(b, PLAN.stages)
+        b_blocks = new_blocks(b, PLAN.stages)
     full = new_barriers(PLAN.stages, 1 + 128 * COPIES)  # TMA's byte count, and each thread that copies
     empty = new_barriers(PLAN.stages, 1 if PLAN.schedule == "pingpong" else 2)
     scales = gl.allocate_shared_memory(gl.float32, [PLAN.stages, PLAN.block_m], PLAIN_LAYOUT) if PLAN.fp8 else None
@@ -110,11 +110,11 @@ def _kernel(
     elif PLAN.accumulate is not None:
         first_staging, second_staging = table, table  # threads add from their registers
     elif out is not None:
-        first_staging, second_staging = _new_blocks(out, STAGING), _new_blocks(out, STAGING)
+        first_staging, second_staging = new_blocks(out, STAGING), new_blocks(out, STAGING)
     elif gate is not None:
-        first_staging, second_staging = _new_blocks(gate, STAGING), _new_blocks(gate, STAGING)
+        first_staging, second_staging = new_blocks(gate, STAGING), new_blocks(gate, STAGING)
     elif quantised is not None:
-        first_staging, second_staging = _new_blocks(quantised, STAGING), _new_blocks(quantised, STAGING)
+        first_staging, second_staging = new_blocks(quantised, STAGING), new_blocks(quantised, STAGING)
     else:
         first_staging, second_staging = table, table  # nothing is stored
     results = Results(out, gate, up, quantised)
@@ -132,8 +132,3 @@ def _kernel(
     retire(turns)
     retire(queue.posted)
     retire(queue.taken)
-
-
-@jit
-def _new_blocks(descriptor, COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)

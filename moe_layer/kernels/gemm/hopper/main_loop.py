@@ -64,12 +64,12 @@ def main_loop(
                 upper, lower = warpgroup_mma_init(waited[0]), warpgroup_mma_init(waited[1])
             else:
                 upper = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(upper,)))
-            release(ring, step - 1, PLAN)
+            release(ring, step - 1)
 
     if PLAN.schedule == "pingpong":
         mbarrier.arrive(next_turn)
     accumulators = warpgroup_mma_wait(0, deps=(upper, lower)) if PARTS == 2 else (warpgroup_mma_wait(0, deps=(upper,)),)
-    release(ring, end - 1, PLAN)
+    release(ring, end - 1)
     if SHORT_END:
         accumulators = (
             _short_step(accumulators[0], ring, end, depth - (end - first_step) * SIDE, GATHERED, FIRST, PLAN),
@@ -88,14 +88,14 @@ def _short_step(accumulator, ring, step, depth, GATHERED: gl.constexpr, PART: gl
                 rows = a.slice(top, _INSTRUCTION_DEPTH).permute((1, 0))
                 accumulator = warpgroup_mma(rows, b.slice(top, _INSTRUCTION_DEPTH), accumulator)
         barrier()
-        release(ring, step, PLAN)
+        release(ring, step)
     return accumulator
 
 
 @jit
 def _operands(ring, step, GATHERED: gl.constexpr, PLAN: gl.constexpr):
     """Waits for a step, and returns its stage and its second operand."""
-    stage = wait_until_full(ring, step, PLAN)
+    stage = wait_until_full(ring, step)
     if GATHERED:
         fence_async_shared()  # async copies write through the generic proxy, and tensor cores read through another
     if PLAN.kind == "weight_grad" or PLAN.b_transposed:
@@ -126,7 +126,7 @@ def scaled_loop(ring, first_step, work, extras, PART: gl.constexpr, PLAN: gl.con
     left = gl.zeros((SIDE, BLOCK), gl.float32, LAYOUT)
     right, partial = left, left
     for k in range(STEPS):
-        stage = wait_until_full(ring, first_step + k, PLAN)
+        stage = wait_until_full(ring, first_step + k)
         if extras.gather is not None:
             fence_async_shared()
         left_scale, right_scale = gl.load(scales + left_block * STEPS + k), gl.load(scales + right_block * STEPS + k)
@@ -136,7 +136,7 @@ def scaled_loop(ring, first_step, work, extras, PART: gl.constexpr, PLAN: gl.con
         left += partial * (row_scales * left_scale)[:, None]
         partial = _block_mma(a, b.index(1), partial)
         barrier()
-        release(ring, first_step + k, PLAN)
+        release(ring, first_step + k)
         right += partial * (row_scales * right_scale)[:, None]
     return left, right
 

@@ -106,7 +106,7 @@ def _load_saved(saved, work, ring, step, PLAN: gl.constexpr):
     sources = _rows_at(saved + left + columns[None, :], index, 1, PLAN.hidden_width)
     for subtile in gl.static_range(PLAN.block_n // SIDE):
         for half in gl.static_range(1 + PLAN.gated):
-            stage = wait_until_empty(ring, step, PLAN)
+            stage = wait_until_empty(ring, step)
             block, offset = a_stage(ring, stage, PLAN), half * PLAN.width + subtile * SIDE
             _copy(block, sources + offset, index, columns, left + subtile * SIDE, PLAN.width, PLAN.block_n)
             mbarrier.arrive(ring.full.index(stage))  # in the place of TMA's byte count
@@ -118,7 +118,7 @@ def _load_saved(saved, work, ring, step, PLAN: gl.constexpr):
 @jit
 def _claim_stage(ring, step, COPIED: gl.constexpr, PLAN: gl.constexpr):
     """The step's stage once it is free, and its barrier, told how many bytes TMA will bring."""
-    stage = wait_until_empty(ring, step, PLAN)
+    stage = wait_until_empty(ring, step)
     full = ring.full.index(stage)
     mbarrier.expect(full, 2 * SIDE * (PLAN.block_n + (0 if COPIED else PLAN.block_m)))
     return stage, full

@@ -21,9 +21,9 @@ class Queue(NamedTuple):
 
 
 @jit
-def new_queue():
+def new_queue(TAKERS: gl.constexpr = 2):
     slots = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], PLAIN_LAYOUT)
-    return Queue(slots, new_barriers(_SLOTS, 1), new_barriers(_SLOTS, 2))
+    return Queue(slots, new_barriers(_SLOTS, 1), new_barriers(_SLOTS, TAKERS))
 
 
 @jit

@@ -23,6 +23,11 @@ class Ring(NamedTuple):
 
 
 @jit
+def new_blocks(descriptor, COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout)
+
+
+@jit
 def new_barriers(number: gl.constexpr, arrivals: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [number, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(number):
@@ -40,30 +45,31 @@ def retire(barriers):
 
 
 @jit
-def _stage_of(step, PLAN: gl.constexpr):
+def _stage_of(ring, step):
     """The stage that a step uses, and the parity of its barriers' phase. Unsigned, which divides faster."""
+    STAGES: gl.constexpr = ring.full.shape[0]
     step = gl.cast(step, gl.uint32)
-    return (step % PLAN.stages).to(gl.int32), (step // PLAN.stages & 1).to(gl.int32)
+    return (step % STAGES).to(gl.int32), (step // STAGES & 1).to(gl.int32)
 
 
 @jit
-def wait_until_full(ring, step, PLAN: gl.constexpr):
+def wait_until_full(ring, step):
     """Returns the step's stage, as its twin does."""
-    stage, phase = _stage_of(step, PLAN)
+    stage, phase = _stage_of(ring, step)
     mbarrier.wait(ring.full.index(stage), phase)
     return stage
 
 
 @jit
-def wait_until_empty(ring, step, PLAN: gl.constexpr):
-    stage, phase = _stage_of(step, PLAN)
+def wait_until_empty(ring, step):
+    stage, phase = _stage_of(ring, step)
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     return stage
 
 
 @jit
-def release(ring, step, PLAN: gl.constexpr):
-    mbarrier.arrive(ring.empty.index(_stage_of(step, PLAN)[0]))
+def release(ring, step):
+    mbarrier.arrive(ring.empty.index(_stage_of(ring, step)[0]))
 
 
 @jit

@@ -92,8 +92,8 @@ def step_of_saved(saved, patch, column, HALF: gl.constexpr, PLAN: gl.constexpr):
 
 @jit
 def take_saved(saved, step, like, PLAN: gl.constexpr):
-    stage = wait_until_full(saved.ring, step, PLAN)
+    stage = wait_until_full(saved.ring, step)
     values = a_block(saved.ring, stage, saved.part, PLAN).load(like.type.layout)
     barrier()  # one thread speaks for all four warps
-    release(saved.ring, step, PLAN)
+    release(saved.ring, step)
     return values.to(gl.float32)

@@ -1,0 +1,1 @@
+"""Packed causal attention on Hopper: forward, the queries' gradient, and the keys' and values' gradients."""
