@@ -10,10 +10,11 @@ from moe_layer.train.monitor import Monitor
 
 
 class Rebalancer:
-    """Make it before anything is compiled or captured: it gives each layer its table. Every rank makes every call.
+    """Moves experts between ranks at intervals. Every rank makes every call.
 
-    A table sets the order of some sums. So the tables outlast a save, which puts the experts in order, and a checkpoint
-    holds them with the loads seen. A resumed run then goes on bit for bit.
+    Make it before anything is compiled or captured, because it gives each layer the table of where its experts lie.
+    That table sets the order of some sums. A save puts the experts back in order, so the tables are kept here, and a
+    checkpoint holds them with the loads seen. A resumed run then goes on bit for bit.
     """
 
     def __init__(self, engine: Engine, every: int) -> None:
@@ -38,7 +39,7 @@ class Rebalancer:
                 self._tables = self._read_tables()
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, which a checkpoint reads and fills in place. A table is valid in any layout."""
+        """Puts the experts in order, and returns the live tensors that a checkpoint reads and fills in place."""
         restore_order(self._model)
         state = {}
         for name, layer in self._layers.items():

@@ -17,6 +17,7 @@ from tests.ranks import run_ranks
 from tests.release import commands, surface, user_code
 from tests.train.jobs import needs_deepspeed
 
+SHORT = ("run.dir=", "--config-path=")  # with which its folder alone resumes a run
 ROUNDING = 1e-4  # fp32, through two steps of AdamW
 
 
@@ -34,11 +35,13 @@ def each_of(table):
 
 
 @pytest.mark.parametrize(("release", "name"), each_of(commands.RUNS))
-def test_the_same_command_resumes_a_run_and_goes_on_as_the_release_did(release, name, stored):
-    run = run_folder(release, name)
+@pytest.mark.parametrize("how", ["the same command", *(pytest.param(each, marks=pytest.mark.slow) for each in SHORT)])
+def test_a_run_resumes_and_goes_on_as_the_release_did(release, name, how, stored):
+    run, (ranks, arguments) = run_folder(release, name), commands.RUNS[release][name]
     want = metrics_of(run)
 
-    assert f"Resuming from {run}" in " ".join(commands.train(*commands.RUNS[release][name]).split())
+    output = commands.train(ranks, f"{how}{run}" if how in SHORT else arguments)
+    assert f"Resuming from {run}" in " ".join(output.split())
     got = metrics_of(run)
     assert got[: commands.SAVED_STEP] == want[: commands.SAVED_STEP]
     for now, then in zip(got, want, strict=True):
@@ -64,6 +67,15 @@ def test_trainer_resumes_and_goes_on_as_the_release_did(name, stored):
     got, *_ = run_ranks(user_code.under_trainer, ranks, "today", adapted, f"trainer/{name}/checkpoint-2")
     assert not Path("today/checkpoint-2").exists()
     assert_close(got, torch.load(f"trainer/{name}.expected.pt"), ROUNDING)
+
+
+@pytest.mark.parametrize("release", ["f6b884c"])
+def test_an_adapter_for_quantised_experts_loads_onto_its_base(stored):
+    model, ids = moe_layer.hf.from_pretrained("exported/wide", dtype=torch.float32, quantize="nf4"), torch.arange(18)
+    want = transformers.AutoModelForCausalLM.from_pretrained("exported/merged", dtype=torch.float32)(ids[None]).logits
+    error_without = (model(ids[None]).logits - want).norm()
+    load_adapter(model, "exported/adapter")
+    assert (model(ids[None]).logits - want).norm() < 0.1 * error_without  # The merged weights were rounded to bf16.
 
 
 def test_an_exported_adapter_loads_onto_its_base(stored):

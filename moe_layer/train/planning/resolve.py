@@ -112,7 +112,8 @@ def _as_the_run_chose(config: Config, saved: Manifest | None) -> Config:
     if saved is None:
         return config
     values: dict[str, Any] = {}
-    if config.train.max_seq_len is not None:
+    train, asked = config.train, saved.asked.train
+    if train.max_seq_len is not None and (train.seq_len, train.max_seq_len) == (asked.seq_len, asked.max_seq_len):
         values |= {"train.seq_len": saved.config.train.seq_len, "train.max_seq_len": None}
     if config.optimizer.warmup_steps == saved.asked.optimizer.warmup_steps:
         values["optimizer.warmup_steps"] = saved.config.optimizer.warmup_steps
