@@ -140,7 +140,7 @@ def _start_engine(request: Request, job: Resolved, world: World, *, optimizer: b
         "presets": request.presets,
         "asked": asdict(request.config),
         "config": asdict(config) | {"moe": source.moe},
-        "fixed": fixed_settings(config, world.size, job.data and job.data.fingerprint),
+        "fixed": fixed_settings(config, world.size, job.data.fingerprint if job.data else None),
     }
     own_checkpoint = start.saved.checkpoint if start.saved and not start.branches else None
     with blaming_input(), offering_the_one_before(own_checkpoint):
@@ -183,7 +183,8 @@ def _monitor(folder: Path, engine: Engine, config: Config, world: World, start_s
 
 def choose_packing(config: Config, source: Any) -> list[str]:
     from moe_layer.train.planning.resolve import _with_packing
+    from moe_layer.train.planning.sizes import empty_model
 
-    packed, notes = _with_packing(config, source)
+    packed, notes = _with_packing(config, empty_model(source))
     vars(config.data)["pack"] = packed.data.pack
     return notes

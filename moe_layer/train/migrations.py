@@ -41,7 +41,7 @@ _SECOND_KEYS = {
 }
 _FIRST, _SECOND = ([f"{at}.{name}" for at in keys for name in keys[at].split()] for keys in (_FIRST_KEYS, _SECOND_KEYS))
 # What both releases had, where today's schema or today's `pretrained` preset has something else.
-_OLD_DEFAULTS = {"data.overlong": "split"}
+_OLD_DEFAULTS = {"data.overlong": "split", "parallel.rebalance_every": 0}
 _OLD_FINE_TUNING = {"train.epochs": None, "optimizer.warmup_steps": 20}
 _BALANCING = ("moe.aux_loss_weight", "moe.aux_loss_scope", "moe.bias_update_rate")  # which no model preset had
 _CHOSEN_BY_THE_JOB = ("train.recompute", "train.reduce_once", "train.compile", "train.cuda_graphs", "parallel.dispatch")
@@ -61,7 +61,9 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     if "asked" in manifest:
         return manifest
     step, fixed, config = manifest["step"], manifest["fixed"], copy.deepcopy(manifest["config"])
-    config["data"].setdefault("overlong", _OLD_DEFAULTS["data.overlong"])
+    for key, value in _OLD_DEFAULTS.items():
+        section, name = key.split(".")
+        config[section].setdefault(name, value)
     if config["engine"]["name"] == "deepspeed" and config["engine"]["zero_stage"]:
         config["engine"]["groups_version"] = 1
     # These releases recorded the job's choices as if they had been typed. Only `fixed` tells which of moe.* were.

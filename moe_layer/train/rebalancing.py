@@ -17,8 +17,8 @@ class Rebalancer:
     checkpoint holds them with the loads seen. A resumed run then goes on bit for bit.
     """
 
-    def __init__(self, engine: Engine, every: int) -> None:
-        self._model, self._every = engine.model, every
+    def __init__(self, engine: Engine, every: int | None) -> None:
+        self._model, self._every = engine.model, every or 0
         self._layers = split_layers(engine.model) if every else {}
         self._optimizers = checked_optimizers(self._layers, engine.optimizers())
         self._tables = self._read_tables()  # those that training uses, on the host

@@ -46,6 +46,7 @@ SMALL_MODEL = (
 )
 SHORT_RUN = (
     "moe=none",
+    "parallel.rebalance_every=0",  # so that checkpoints of any layout hold the same tensors
     "train.steps=3",
     "train.seq_len=32",
     "train.global_batch_size=8",

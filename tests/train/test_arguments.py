@@ -187,7 +187,11 @@ def test_help_teaches_only_settings_that_exist(capsys):
         parse(["--help"])
     text = capsys.readouterr().out
     taught = set(re.findall(r"\b([a-z]+\.[a-z_]+)=", text))
-    assert {"data.path", "parallel.ep", "lora.rank", "run.dir"} <= taught <= KEYS.keys() | {"config.num_hidden_layers"}
+    assert (
+        {"data.path", "parallel.ep", "lora.rank", "run.dir"}
+        <= taught
+        <= KEYS.keys() | {"config.num_hidden_layers", "code.path", "code.weight"}
+    )
     assert all(preset in text for preset in presets())
 
 

@@ -66,7 +66,7 @@ def test_its_folder_alone_resumes_a_run_as_it_was_and_deletes_nothing(trunk, tmp
     assert job.checkpoints() == trunk.checkpoints()
     torch.testing.assert_close(job.tensors(), trunk.tensors(), rtol=0, atol=0)
 
-    assert "parallel.ep=1 parallel.rebalance_every=0" in " ".join(job.run("train.steps=6")[0].output.split())
+    assert "parallel.ep=1 parallel.rebalance_every=null" in " ".join(job.run("train.steps=6")[0].output.split())
     assert len(job.checkpoints()) == 6
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,8 @@ from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.experts import routed_experts
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.models.source import new_model
+from moe_layer.train.planning.resolve import Hardware, resolve
+from moe_layer.train.run.request import Start, request_of
 from moe_layer.train.settings.arguments import parse
 from moe_layer.train.settings.files import presets
 from tests.train.jobs import Job
@@ -84,3 +87,19 @@ def test_fine_tuning_makes_one_pass_in_sequences_that_fit_and_keeps_them_when_it
     assert job.metric("epoch")[-2] < 4 <= job.metric("epoch")[-1]
     assert len(job.metric("step")) > 20
     assert (job.config()["train"]["seq_len"], job.config()["optimizer"]["warmup_steps"]) == (2048, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "every"),
+    [
+        ("parallel.ep=2", 100),
+        ("parallel.ep=2 engine=deepspeed train.precision=bf16", 100),
+        ("parallel.ep=2 parallel.rebalance_every=0", 0),
+        ("parallel.ep=1", 0),
+        ("parallel.ep=2 parallel.max_rows=10", 0),
+        ("parallel.ep=2 engine=deepspeed engine.zero_stage=0 train.precision=bf16", 0),
+    ],
+)
+def test_experts_are_rebalanced_wherever_they_can_move(line, every):
+    request = request_of(parse(line.split()), Start(Path("unused")), 2)
+    assert resolve(request, Hardware(2), for_data=False).config.parallel.rebalance_every == every

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
+from moe_layer.nn.experts import routed_experts
 from moe_layer.train.checkpoint.manifest import Manifest
 from moe_layer.train.data import Data, load_tokenizer, seq_len_for
 from moe_layer.train.models.lora import LoraPlan, plan_lora
@@ -18,6 +21,7 @@ from moe_layer.train.settings.config import Config, by_key, changed
 from moe_layer.train.settings.values import as_arguments
 
 _PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once")
+_STEPS_BETWEEN_MOVES = 100
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
 
 
@@ -61,13 +65,14 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
     config = _as_the_run_chose(_for_the_device(request.config, hardware), saved)
     require_agreement(start, config, hardware.ranks, None)
 
-    checkpoint, model, tokenizer = saved and saved.checkpoint, config.model, None
+    checkpoint, model, tokenizer = saved.checkpoint if saved else None, config.model, None
     if for_data or model.name is None:  # A preset takes sizes from the tokenizer.
         tokenizer = load_tokenizer(config.data, default=files_of(model, checkpoint), trained=model.is_trained())
     source = resumed_model(config, checkpoint) if checkpoint else new_model(config, tokenizer)
     check_expert_count(source, config.parallel.ep)
     lora = _plan_lora(source, config, start) if for_weights else None
-    config, notes = _with_packing(config, source)
+    skeleton = empty_model(source)
+    config, notes = _with_packing(_with_rebalancing(config, skeleton), skeleton)
     if for_data:
         if saved is None:
             _require_a_tokenizer(config, source)
@@ -134,8 +139,20 @@ def _require_a_tokenizer(config: Config, source: Source) -> None:
         )
 
 
-def _with_packing(config: Config, source: Source) -> tuple[Config, list[str]]:
-    obstacle = obstacle_to_packing(empty_model(source))
+def _with_rebalancing(config: Config, skeleton: nn.Module) -> Config:
+    engine, parallel = config.engine, config.parallel
+    stacks = [parameter for _, experts in routed_experts(skeleton) for parameter in experts.parameters()]
+    obstacles = (
+        parallel.ep == 1,
+        parallel.max_rows is not None,  # Which rows are dropped would depend on where the experts lie.
+        len(set(stacks)) < len(stacks),  # Layers that share their experts cannot move them apart.
+        engine.zero_stage == 0 and config.train.precision == "bf16",  # DeepSpeed then hides its optimizer's state.
+    )
+    return _filled(config, {"parallel.rebalance_every": 0 if any(obstacles) else _STEPS_BETWEEN_MOVES})
+
+
+def _with_packing(config: Config, skeleton: nn.Module) -> tuple[Config, list[str]]:
+    obstacle = obstacle_to_packing(skeleton)
     if obstacle is not None and config.data.pack:
         raise ValueError(f"packed documents would see each other, since {obstacle}: add data.pack=false")
     says_why = obstacle is not None and config.data.pack is None

@@ -11,7 +11,7 @@ from moe_layer.train.migrations import without_activation_checkpointing
 from moe_layer.train.run.name import HOW_TO_RUN, folder_of, unused_beside
 from moe_layer.train.settings.checks import check
 from moe_layer.train.settings.command import Command
-from moe_layer.train.settings.config import DEFAULTS, Config, changed, flatten
+from moe_layer.train.settings.config import DEFAULTS, Config, by_key, changed, flatten
 from moe_layer.train.settings.values import as_arguments
 
 _FOR_ONE_JOB = ("checkpoint.allow_changes",)
@@ -85,7 +85,7 @@ def _refitted(config: Config, command: Command, ranks: int) -> dict[str, Any]:
     parallel, train = config.parallel, config.train
     values: dict[str, Any] = {"parallel.ep": math.gcd(parallel.ep, ranks)}
     if (parallel.ep if "parallel.ep" in command.typed else values["parallel.ep"]) == 1:
-        values |= {"parallel.rebalance_every": 0, "parallel.max_rows": None}
+        values |= {key: None for key in ("parallel.rebalance_every", "parallel.max_rows") if by_key(config)[key]}
     if train.micro_batch_size is not None:
         values["train.micro_batch_size"] = math.gcd(train.micro_batch_size, train.global_batch_size // ranks)
     return _differing(changed(config, {key: values[key] for key in values if key not in command.typed}), config)
