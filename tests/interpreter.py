@@ -37,3 +37,19 @@ def round_fp8_as_hardware_does():
         return convert(values, source, target, rounding)
 
     interpreter._convert_float = by_torch
+
+
+def multiply_bfloat16():
+    """It would multiply the bits as integers. Its other arithmetic in bf16 stays wrong, and the kernels need none."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    interpreter.InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 REMAINDER_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+QUIET_NAN = 0x7FC00000  # every NaN is stored as this one, since rounding could carry out of another's bits
 
 
 def join_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -22,11 +23,11 @@ def join_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
 
 
 def split_remainder_(value: Tensor, weight: Tensor, remainder: Tensor) -> None:
-    """Stores the fp32 `value` as its nearest 16-bit number and the rest."""
+    """Stores the fp32 `value` as its nearest 16-bit number and the rest. In bf16, a tie goes away from zero."""
     if remainder.is_floating_point():
         remainder.copy_(value - weight.copy_(value))
         return
-    bits = value.view(torch.int32)
+    bits = torch.where(value.isnan(), QUIET_NAN, value.view(torch.int32))
     rounded = (bits + 0x8000) & -0x10000
     weight.copy_(rounded.view(torch.float32))
     remainder.copy_(bits - rounded)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_layer.core import moments as layout
+from moe_layer.kernels.remainders import join_remainder, store_with_remainder
 from moe_layer.kernels.runtime.launch import cdiv, launch
 
 _BLOCK = 2048
@@ -85,30 +86,6 @@ def moe_adamw(
         else:
             tl.store(first + index, mean, mask=inside)
             tl.store(second + index, square, mask=inside)
-
-
-@triton.jit
-def join_remainder(weight, remainder):
-    """The twin of the function in core/remainders.py."""
-    if remainder.dtype == tl.int16:
-        bits, low = weight.to(tl.int16, bitcast=True).to(tl.int32) << 16, remainder.to(tl.int32)
-        value = (bits + tl.where(bits << 1 == 0, tl.maximum(low, 0), low)).to(tl.float32, bitcast=True)
-    else:
-        value = weight.to(tl.float32) + remainder
-    return value
-
-
-@triton.jit
-def store_with_remainder(value, weights, remainders, inside):
-    if remainders.dtype.element_ty == tl.int16:
-        bits = value.to(tl.int32, bitcast=True)
-        high = (bits + 0x8000) >> 16
-        tl.store(weights, high.to(tl.int16).to(tl.bfloat16, bitcast=True), mask=inside)
-        tl.store(remainders, (bits - (high << 16)).to(tl.int16), mask=inside)
-    else:
-        rounded = value.to(tl.float16)
-        tl.store(weights, rounded, mask=inside)
-        tl.store(remainders, value - rounded.to(tl.float32), mask=inside)
 
 
 @triton.jit

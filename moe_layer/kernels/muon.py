@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.kernels.adamw import join_remainder, store_with_remainder
+from moe_layer.kernels.remainders import join_remainder, store_with_remainder
 from moe_layer.kernels.runtime.launch import cdiv, launch
 
 _BLOCK = 2048

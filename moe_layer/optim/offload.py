@@ -14,6 +14,7 @@ from moe_layer.optim import members
 from moe_layer.optim.members import Part, local
 from moe_layer.optim.rules import Group, Rule
 from moe_layer.parallel.clip import shard_count
+from moe_layer.parallel.placement import repoint_
 
 _IN_FLIGHT = 2  # batches on the GPU: one arrives and is updated while the one before leaves
 STAGING_BYTES = (
@@ -31,7 +32,7 @@ def host_zeros_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     part = local(zeros)
     if part.numel() > 0:
         pages = mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY)
-        part.set_(torch.frombuffer(pages, dtype=dtype).untyped_storage(), 0, part.shape, part.stride())
+        repoint_(zeros, part := torch.frombuffer(pages, dtype=dtype).view(part.shape))
         if parameter.is_cuda:
             runtime = torch.cuda.cudart()
             with torch.cuda.device(parameter.device):

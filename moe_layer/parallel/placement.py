@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_layer.core.checks import require, require_int
+from moe_layer.core.private_api import private_api_of
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.placement import Placement
 
@@ -24,6 +25,14 @@ def local_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
         local = tensor.to_local().detach()
     (chunk,) = tensor.__create_chunk_list__()  # what torch.distributed.checkpoint asks
     return local, tuple(slice(start, start + size) for start, size in zip(chunk.offsets, local.shape, strict=True))
+
+
+@torch.no_grad()
+@private_api_of("torch")
+def repoint_(tensor: Tensor, memory: Tensor) -> None:
+    """Makes this rank's part of `tensor` a view of `memory`, for everyone who holds `tensor`."""
+    part = tensor._local_tensor if isinstance(tensor, DTensor) else tensor  # `to_local` may return another object
+    part.set_(memory.untyped_storage(), memory.storage_offset(), memory.shape, memory.stride())
 
 
 def global_state_dict(model: nn.Module) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.placement import local_part, mesh_of
 from moe_layer.step.activations import UNUSED, Activations, LayerSizes
+from moe_layer.step.halves import whole_parameter
 from moe_layer.step.recompute import LEVELS
 
 _MARGIN = 2**30  # for kernels and communicators that are loaded later
@@ -73,7 +74,7 @@ def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) ->
 def _yet_to_allocate(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> int:
     """Missing gradients, and two moments for each weight that trains unless the optimizer has its state already."""
     held = trained = missing = 0
-    for parameter in model.parameters():
+    for parameter in map(whole_parameter, model.parameters()):
         size = local_part(parameter)[0].nbytes if parameter.device == device else 0
         has_grad = parameter.requires_grad and parameter.is_leaf and parameter.grad is not None
         held += size * (1 + has_grad)

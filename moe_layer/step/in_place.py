@@ -20,9 +20,10 @@ def accumulating_in_place(model: nn.Module) -> Iterator[None]:
     """
     stacks = [experts for _, experts in routed_experts(model) if adds_in_place(experts)]
     for experts in stacks:
-        assert isinstance(experts.placement, DTensorPlacement)
-        scale = experts.placement.grad_scale
-        experts.masters = {name: _master(getattr(experts, name), scale) for name in experts.matrix_names}
+        matrices = {name: getattr(experts, name) for name in experts.matrix_names}
+        experts.masters = {
+            name: (local_part(matrix)[0], gradient_destination(experts, matrix)) for name, matrix in matrices.items()
+        }
     try:
         yield
     finally:
@@ -41,7 +42,8 @@ def adds_in_place(experts: Experts) -> bool:
     return resolve_backend(experts.config.backend, matrices[0].device, placement.dtype or torch.float32) != "torch"
 
 
-def _master(parameter: Tensor, scale: float) -> tuple[Tensor, GradDestination]:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return local_part(parameter)[0], GradDestination(local_part(parameter.grad)[0], scale)
+def gradient_destination(experts: Experts, matrix: Tensor) -> GradDestination:
+    assert isinstance(experts.placement, DTensorPlacement)
+    if matrix.grad is None:
+        matrix.grad = torch.zeros_like(matrix)
+    return GradDestination(local_part(matrix.grad)[0], experts.placement.grad_scale)

@@ -7,7 +7,7 @@ import torch
 
 from moe_layer.bench.tile_search import Problem, gemms_of
 from moe_layer.core.types import Activation, ChoiceRule
-from moe_layer.kernels import adamw, muon, router, rows
+from moe_layer.kernels import adamw, muon, remainders, router, rows
 from moe_layer.kernels.gemm import runner
 from moe_layer.kernels.gemm.tiles import default_tile
 from moe_layer.kernels.gemm.tuning_space import is_legal
@@ -71,6 +71,8 @@ def other_launches(gpu):
             starts = weights.long()[:2] if len(moments) == 1 else None
             for held, remainder in ((weights, None), (weights.bfloat16(), weights.short()), (weights.half(), weights)):
                 adamw.update_(held, held, moments, remainder, weights, starts, weights, (0.9, 0.95), 1e-8)
+        for convert in (remainders.split_, remainders.join_):
+            convert(weights, weights.bfloat16(), weights.short())
         for held, remainder in ((weights, None), (weights.bfloat16(), weights.short())):
             direction = muon.nesterov_(held, held, weights, 0.95, torch.bfloat16)
             muon.descend_(held, remainder, direction, weights.sum(), 1.0, 0.1)

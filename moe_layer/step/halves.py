@@ -1,0 +1,113 @@
+"""Holds fp32 experts as bf16 weights and their remainders for the length of a step, so that no pass casts them.
+
+The two halves take the place of the fp32 numbers in the parameter's own memory, and are joined again, exactly, before
+the step returns. Optimizers, checkpoints, exports and rebalancing therefore never see them.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moe_layer.core.assignments import assigned
+from moe_layer.core.types import GradDestination
+from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.parallel.placement import repoint_
+from moe_layer.step.in_place import adds_in_place, gradient_destination
+
+# Splitting and joining move 32 bytes for each weight, and the casts of one micro-batch 12.
+LEAST_MICRO_BATCHES = 3
+
+
+class HalvedExperts:
+    def __init__(self, model: nn.Module) -> None:
+        self._stacks = [experts for _, experts in routed_experts(model)]
+        self._halves: dict[Tensor, _Halves] = {}
+
+    def pays_for(self, micro_batches: int) -> bool:
+        """A graph that was captured with the halves can be replayed only with them."""
+        return micro_batches >= LEAST_MICRO_BATCHES
+
+    @contextmanager
+    def holding(self, micro_batches: int) -> Iterator[None]:
+        """Within the block the modules hold bf16 parameters, as under FSDP2, whose gradients go to the fp32 ones."""
+        stacks = list(filter(_can_be_halved, self._stacks)) if self.pays_for(micro_batches) else []
+        with ExitStack() as stack:
+            parameters = {getattr(experts, name): None for experts in stacks for name in experts.matrix_names}
+            self._halves = {parameter: self._halves_of(parameter) for parameter in parameters}
+            for experts in stacks:
+                stack.enter_context(self._standing_in(experts))
+            for halves in self._halves.values():  # a tied matrix once
+                stack.enter_context(halves.split())
+            yield
+
+    def _halves_of(self, parameter: Tensor) -> "_Halves":
+        known = self._halves.get(parameter)
+        return known if known is not None and known.is_current() else _Halves(parameter)
+
+    @contextmanager
+    def _standing_in(self, experts: Experts) -> Iterator[None]:
+        own = {name: getattr(experts, name) for name in experts.matrix_names}
+        masters: dict[str, tuple[Tensor, GradDestination]] = {
+            name: (self._halves[parameter].rounded, gradient_destination(experts, parameter))
+            for name, parameter in own.items()
+        }
+        experts._parameters.update({name: self._halves[parameter].stand_in for name, parameter in own.items()})
+        try:
+            with assigned([(experts, "masters", masters)]):
+                yield
+        finally:
+            experts._parameters.update(own)
+
+
+def whole_parameter(parameter: Tensor) -> Tensor:
+    """The fp32 parameter for which this one stands in, or else itself."""
+    return getattr(parameter, "stands_in_for", parameter)
+
+
+def _can_be_halved(experts: Any) -> bool:
+    """FP8 weights are rounded from the fp32 ones."""
+    return adds_in_place(experts) and experts.placement.dtype == torch.bfloat16 and not experts.config.fp8
+
+
+class _Halves:
+    """One parameter's memory, seen in both ways."""
+
+    @torch.no_grad()
+    def __init__(self, parameter: Any) -> None:
+        self._parameter, self._whole = parameter, parameter.to_local().detach()
+        rounded, self._remainders = self._whole.view(-1).view(torch.int16).view(2, *self._whole.shape).unbind()
+        self.rounded = rounded.view(torch.bfloat16)
+        self._nans = self._whole.new_full((), math.nan).expand_as(self._whole)
+        sharded = DTensor.from_local(self.rounded, parameter.device_mesh, parameter.placements, run_check=False)
+        self.stand_in: Any = nn.Parameter(sharded)
+        self.stand_in.stands_in_for = parameter
+        self.stand_in.register_post_accumulate_grad_hook(_hand_gradient_on)
+
+    @torch.no_grad()
+    def is_current(self) -> bool:
+        return self._parameter.to_local().data_ptr() == self._whole.data_ptr()
+
+    @contextmanager
+    def split(self) -> Iterator[None]:
+        """Whoever has kept the fp32 parameter and reads it meanwhile gets NaNs, and never the shuffled halves."""
+        from moe_layer.kernels import remainders  # imports Triton
+
+        remainders.split_(self._whole.clone(), self.rounded, self._remainders)
+        try:
+            repoint_(self._parameter, self._nans)
+            yield
+        finally:
+            remainders.join_(self._whole, self.rounded.clone(), self._remainders.clone())
+            repoint_(self._parameter, self._whole)
+
+
+@torch.no_grad()
+def _hand_gradient_on(stand_in: Any) -> None:
+    """For what autograd brings, such as a penalty on the weights. The experts' GEMMs add theirs in place."""
+    stand_in.stands_in_for.grad.to_local().add_(stand_in.grad.to_local())
+    stand_in.grad = None
