@@ -34,6 +34,7 @@ from moe_layer.train.run.exportable import check_exportable
 from moe_layer.train.run.lock import locked, require_shared
 from moe_layer.train.run.name import folder_of
 from moe_layer.train.run.request import Request, find_start, request_of
+from moe_layer.train.samples import Sampler
 from moe_layer.train.settings.command import Command
 from moe_layer.train.settings.config import Config, changed
 
@@ -102,7 +103,7 @@ def _train(request: Request, job: Resolved, data: Data, world: World) -> bool:
     with stop_requests() as stop_requested, _monitor(folder, engine, config, world, start_step) as monitor:
         for line in lines:
             monitor.message(line)
-        loop = Loop(config, folder, world, engine, data, monitor, saver, rebalancer)
+        loop = Loop(config, folder, world, engine, data, monitor, saver, rebalancer, _sampler(job, data, engine, world))
         world.finish_starting()
         loop.run(start_step + 1, stop_requested)
         loop.release_graphs()
@@ -111,21 +112,23 @@ def _train(request: Request, job: Resolved, data: Data, world: World) -> bool:
 
 def _evaluate(request: Request, job: Resolved, data: Data, world: World) -> None:
     """Takes no lock and leaves the run's folder as it is, so it may run beside the job that trains there."""
-    with blaming_input():
-        batch = data.held_out()
-    assert batch is not None
     engine, _ = _start_engine(request, job, world, optimizer=False)
     config = changed(job.config, {"wandb.mode": "off", "run.tensorboard": False})
     weights = job.source.checkpoint or (config.model.name if config.model.is_trained() else "random weights")
     with TemporaryDirectory() as scratch, _monitor(Path(scratch), engine, config, world, 0) as monitor:
         for line in _opening_lines(job, data, engine, world):
             monitor.message(line)
-        loop = Loop(config, Path(scratch), world, engine, data, monitor)
+        loop = Loop(config, Path(scratch), world, engine, data, monitor, sampler=_sampler(job, data, engine, world))
         world.finish_starting()
-        loss = loop.evaluate(batch)
+        loop.report_samples(request.start.saved.step if request.start.saved else 0)
+        evaluation = loop.evaluate_held_out()
+        assert evaluation is not None
+        loss, targets, by_source = evaluation
+        for name, own in by_source.items():
+            monitor.message(f"Held-out loss of {name}: {own:.6f}")
         perplexity = math.inf if loss > 700 else math.exp(loss)
         monitor.message(
-            f"Held-out loss {loss:.6f}, perplexity {perplexity:,.2f}, over {batch.targets:,} targets, with {weights}"
+            f"Held-out loss {loss:.6f}, perplexity {perplexity:,.2f}, over {targets:,} targets, with {weights}"
         )
 
 
@@ -158,6 +161,10 @@ def _opening_lines(job: Resolved, data: Data, engine: Engine, world: World) -> l
     return [*describe(engine.model, job.config, world), *job.notes, tokenizer, f"Data: {data.summary}"]
 
 
+def _sampler(job: Resolved, data: Data, engine: Engine, world: World) -> Sampler | None:
+    return Sampler(job.config.train, data, engine.model, world) if job.config.train.samples else None
+
+
 def _write_model_files(model: Any, tokenizer: Any, folder: Path) -> None:
     """What transformers needs to rebuild the model around a checkpoint's tensors."""
     model.config.save_pretrained(folder)
@@ -175,16 +182,8 @@ def _monitor(folder: Path, engine: Engine, config: Config, world: World, start_s
         steps=config.train.steps,
         start_step=start_step,
         wandb=config.wandb,
+        tensorboard=config.run.tensorboard,
         config=asdict(config),
         dtype=DTYPES[config.train.precision],
         timeout=world.timeout,
     )
-
-
-def choose_packing(config: Config, source: Any) -> list[str]:
-    from moe_layer.train.planning.resolve import _with_packing
-    from moe_layer.train.planning.sizes import empty_model
-
-    packed, notes = _with_packing(config, empty_model(source))
-    vars(config.data)["pack"] = packed.data.pack
-    return notes

@@ -30,12 +30,12 @@ def plain_run(tmp_path_factory):
         loss = plain_loss(model, data.batch(step))
         loss.backward()
         losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 2).item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.9).item())
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-    assert min(norms) < 2 < max(norms)  # so some steps are clipped
+    assert min(norms) < 1.9 < max(norms)  # so some steps are clipped
     return folder / "model", model, losses, norms, plain_loss(model, data.held_out()).item()
 
 
@@ -55,6 +55,7 @@ def plain_run(tmp_path_factory):
 def test_fine_tuning_equals_a_plain_loop(tmp_path, plain_run, ranks, settings):
     folder, model, losses, norms, held_out_loss = plain_run
     job = Job(tmp_path / "run", *LIKE_SGD, *settings.split(), "train.eval_every=2", model=[f"model={folder}"])
+    job.settings += ("optimizer.max_grad_norm=1.9",)
     job.run(ranks=ranks)
 
     assert job.metric("step") == [1, 2, 3]

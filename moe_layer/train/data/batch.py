@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moe_layer.train.data.packing import Sequences
+from moe_layer.train.data.sequences import Sequences
 
 IGNORED = -100
 NO_SEQUENCE = -1  # the index of a sequence that is all padding

@@ -1,25 +1,38 @@
-"""Chooses the sequences of each step and of the held-out set, and deals them to ranks."""
+"""A run's data: the sequences of its sources, the order in which steps draw them, and a dealer."""
 
-import hashlib
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moe_layer.core.checks import require, require_int
-from moe_layer.train.data.batch import NO_SEQUENCE, Batch, collate
-from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.data.corpus import tokenise
-from moe_layer.train.data.encoder import Encoder
-from moe_layer.train.data.packing import Sequences
-from moe_layer.train.data.shuffle import shuffled
-from moe_layer.train.data.sources import Files, Source, training_source
+from moe_layer.train.data.batch import Batch
+from moe_layer.train.data.cache.corpus import Corpus
+from moe_layer.train.data.cache.store import digest_of
+from moe_layer.train.data.config import ONLY_SOURCE, DataConfig, DataError, naming_source
+from moe_layer.train.data.dealer import Dealer
+from moe_layer.train.data.opening import Opener
+from moe_layer.train.data.order import in_epochs, scrambled, shares_of
+from moe_layer.train.data.packing import PackedSequences
+from moe_layer.train.data.sequences import Concatenation, Sample
+from moe_layer.train.data.source import Source
+from moe_layer.train.data.state import DataState, SourceState
+
+_SHUFFLED_TOGETHER = 8  # draws of a mix
+
+
+class HeldOutSet(NamedTuple):
+    batch: Batch
+    share: float  # of the training sequences, which the set's source gives
 
 
 class Data:
-    """A run's data. The global batch of a step depends on the seed and the step, and not on the ranks.
+    """The global batch of a step depends on the data, the seed and the step, and not on the ranks.
 
-    Make one on every rank. It uses no collective: of the processes that share a cache, one tokenises and the rest wait.
+    Make one on every rank. It uses no collective: the processes that share a cache share the tokenising through it.
+    `saved` is what `state` returned for the checkpoint that the weights come from. Unless the job `resumes` that run,
+    the data starts afresh, and only keeps what the run held out of the same documents.
     """
 
     def __init__(
@@ -31,134 +44,190 @@ class Data:
         global_batch_size: int,
         micro_batch_size: int,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        vocab_size: int | None = None,
         data_rank: int = 0,
         readers: int = 1,
+        vocab_size: int | None = None,
         saved: dict[str, Any] | None = None,
         resumes: bool = True,
     ) -> None:
-        rank, world_size = max(rank, data_rank), max(world_size, readers)
         config.check()
-        require_int("train.seq_len", seq_len, 1)
-        require_int("train.global_batch_size", global_batch_size, 1)
-        require_int("train.micro_batch_size", micro_batch_size, 1)
-        require(0 <= rank < world_size, "rank", f"below the world size, {world_size}", rank)
-        require(
-            global_batch_size % (micro_batch_size * world_size) == 0,
-            "train.global_batch_size",
-            f"a multiple of train.micro_batch_size × ranks = {micro_batch_size} × {world_size}",
-            global_batch_size,
+        pad_id = tokenizer.eos_token_id or 0  # a pad token may be one that the model has no row for
+        self._dealer = Dealer(seq_len, micro_batch_size, pad_id, data_rank, readers)
+        _check_sizes(self._dealer, global_batch_size, vocab_size)
+        self.tokenizer, self._global_batch_size, self._seed = tokenizer, global_batch_size, seed
+        earlier = DataState() if saved is None else DataState.from_json(saved)
+        self._start = earlier if resumes else DataState()
+
+        opener, sources = Opener(tokenizer, vocab_size, announce_wait=data_rank == 0), []
+        for name, (settings, _) in config.sources().items():
+            with naming_source(name):
+                sources.append(Source(name, settings, seq_len, *opener.open(settings)))
+        self._encoder = opener.encoder
+        self._has_conversations = any(isinstance(s.data, Corpus) and s.data.facts.conversations for s in sources)
+        self.stop_ids = opener.encoder.stop_ids() if self._has_conversations else []
+
+        rules = {source.name: source.hold_out_after(earlier.sources, same_run=resumes) for source in sources}
+        least_share = min(rule.share for rule in rules.values())
+        forbidden = np.concatenate([source.held_out_keys(rules[source.name], least_share) for source in sources])
+        self._divisions = {source.name: source.divide(rules[source.name], forbidden) for source in sources}
+        self._at_start = {}  # the state of each source, before this job has drawn from it
+        for source in sources:
+            fingerprint = self._divisions[source.name].fingerprint
+            place = _place_in(self._start, source.name, fingerprint)
+            self._at_start[source.name] = SourceState(fingerprint, source.data.digest, rules[source.name], *place)
+
+        total = sum(weight for _, weight in config.sources().values())
+        self.shares = {name: weight / total for name, (_, weight) in config.sources().items()}  # of the sequences
+        self._drawn_from = [name for name, share in self.shares.items() if share]
+        self._training = Concatenation([self._divisions[name].training.whole for name in self._drawn_from])
+        self.epoch_size = sum(len(self._divisions[name].training) for name in self._drawn_from)
+        self._require_enough()
+        parts = [(self._divisions[name].fingerprint, round(self.shares[name], 12)) for name in self._drawn_from]
+        self.fingerprint = parts[0][0] if len(parts) == 1 else digest_of(parts)
+        self._drawn_at_start = self._start.drawn if self._start.fingerprint == self.fingerprint else 0
+
+    @property
+    def is_mix(self) -> bool:
+        return ONLY_SOURCE not in self.shares
+
+    @property
+    def summary(self) -> str:
+        """A line for each source, which names all that is not used as it was written."""
+        if not self.is_mix:
+            return self._divisions[ONLY_SOURCE].summary
+        lines = (f"  {name}, {self.shares[name]:.2%}: {division.summary}" for name, division in self._divisions.items())
+        return "\n".join(["a mix, with these shares of the sequences", *lines])
+
+    def batch(self, step: int) -> Batch:
+        """Steps count from 1. A source's epoch takes each of its sequences once, and the next starts in mid-batch."""
+        return self._dealer.deal(self._training, self._draw(step)[1])
+
+    def sources_of(self, step: int) -> list[str]:
+        """Returns the source of each sequence in the step's global batch."""
+        return [self._drawn_from[source] for source in self._draw(step)[0]]
+
+    def held_out(self, source: str | None = None) -> Batch | None:
+        """Returns what an evaluation reads of one source, or of all. It is the same for every seed."""
+        samples = [division.held_out for name, division in self._divisions.items() if source in (None, name)]
+        joined = Concatenation([sample.whole for sample in samples])
+        parts = zip(joined.starts, samples, strict=False)
+        indices = np.concatenate([start + sample.in_whole(np.arange(len(sample))) for start, sample in parts])
+        return self._dealer.deal(joined, indices) if len(indices) else None
+
+    def held_out_sets(self) -> dict[str, HeldOutSet]:
+        """Returns them by name, for the sources that hold something out."""
+        batches = {name: self.held_out(name) for name in self.shares}
+        return {name: HeldOutSet(batch, self.shares[name]) for name, batch in batches.items() if batch is not None}
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """A model that learns conversations is asked the text, and any other goes on with it."""
+        return self._encoder.prompt_ids(
+            text, as_question=self._has_conversations and bool(self.tokenizer.chat_template)
         )
-        self._seq_len, self._global_batch_size, self._micro_batch_size = seq_len, global_batch_size, micro_batch_size
-        self._seed, self._rank, self._world_size = seed, rank, world_size
-        self._shift = 0  # in sequences, from earlier steps of another batch size
-        self._pad_id = tokenizer.eos_token_id or 0  # a pad token may be one that the model has no row for
-
-        source = training_source(config)
-        eval_source = None if config.eval_path is None else Files(config.eval_path, config, "data.eval_path")
-        if isinstance(source, Files) and eval_source and (both := source.shared_with(eval_source)):
-            raise DataError(f"{both} is in both data.path and data.eval_path; narrow data.path with a glob")
-        encoder = Encoder(tokenizer)
-
-        def prepare(source: Source) -> Sequences:
-            corpus = tokenise(source, encoder, config, announce_wait=rank == 0)
-            if vocab_size is not None and (largest := max(corpus.largest_id, self._pad_id)) >= vocab_size:
-                raise DataError(
-                    f"the tokenizer gives id {largest:,}, but the model's vocabulary has {vocab_size:,} entries; "
-                    "set data.tokenizer to the model's own"
-                )
-            return Sequences(corpus, seq_len, packs=config.pack is not False, overlong=config.overlong)
-
-        self._training = prepare(source)
-        self._evaluation = prepare(eval_source) if eval_source else self._training
-        share = 1 if eval_source else config.eval_fraction
-        self._held_out = min(math.ceil(share * self._evaluation.count), config.eval_sequences)
-        self._set_aside = 0 if eval_source else self._held_out
-        self.epoch_size = self._training.count - self._set_aside
-
-        corpus = self._training.corpus
-        amount = (
-            f"{corpus.documents:,} document{'s' * (corpus.documents > 1)}, {corpus.tokens:,} tokens; "
-            f"{self.epoch_size:,} sequences of {seq_len:,} to train on and {self._held_out:,} held out"
-        )
-        if self.epoch_size < global_batch_size:
-            raise DataError(
-                f"too little data for one batch of {global_batch_size:,} sequences: {source.name} has {amount}. "
-                "Add data, or lower train.global_batch_size or train.seq_len"
-            )
-        notes = corpus.left_out.sentences()
-        if self._training.too_long:
-            fate = {"split": "cut", "truncate": "truncated", "drop": "dropped"}[config.overlong]
-            notes.append(f"Documents {fate} because they are longer than train.seq_len: {self._training.too_long:,}")
-        self.summary = ". ".join([f"{source.name}: {amount}", *notes])
-        self.stop_ids = encoder.stop_ids() if corpus.conversations else []
-        # Of the tokens, so that files may move between a checkpoint and its resume.
-        packed = f"{corpus.digest} {seq_len} {self._set_aside}{self._training.variant}"
-        self.fingerprint = hashlib.sha256(packed.encode()).hexdigest()[:16]
-        if saved is not None and resumes:
-            self.continue_from(saved["step"], saved["drawn"])
 
     def state(self, step: int) -> dict[str, Any]:
         """Returns the JSON that a later `Data` takes as `saved`, to go on after `step`."""
-        return {"step": step, "drawn": self.drawn(step), "fingerprint": self.fingerprint}
-
-    def epoch_totals(self) -> tuple[int, int]:
-        """The real tokens and the targets of one pass over the training sequences."""
-        held_out = _split_order(self._training, np.arange(self._set_aside))
-        tokens, targets = self._training.all_totals()
-        fewer = self._training.totals(held_out) if self._set_aside else (0, 0)
-        return tokens - fewer[0], targets - fewer[1]
-
-    def batch(self, step: int) -> Batch:
-        """Steps count from 1. An epoch visits each training sequence once, and the next starts in mid-batch."""
-        require_int("step", step, 1)
-        drawn = np.arange(self.drawn(step - 1), self.drawn(step))
-        epochs, places = np.divmod(drawn, self.epoch_size)
-        order = [shuffled(places[epochs == n], self.epoch_size, f"{self._seed} {n}") for n in np.unique(epochs)]
-        return self._deal(self._training, _split_order(self._training, self._set_aside + np.concatenate(order)))
-
-    def held_out(self) -> Batch | None:
-        """The whole held-out set, the same for every seed. Sequences of padding give all ranks equal work."""
-        if not self._held_out:
-            return None
-        return self._deal(self._evaluation, _split_order(self._evaluation, np.arange(self._held_out)))
-
-    def drawn(self, step: int) -> int:
-        """How many sequences the steps up to `step` take."""
-        return step * self._global_batch_size + self._shift
-
-    def continue_from(self, step: int, drawn: int) -> None:
-        """The steps up to `step` took that many sequences, perhaps in batches of another size."""
-        self._shift = drawn - step * self._global_batch_size
+        sources = {name: replace(self._at_start[name], drawn=drawn) for name, drawn in self._taken(step).items()}
+        present = {source.fingerprint for source in sources.values()}  # perhaps under new names
+        absent = {name: source for name, source in self._start.sources.items() if source.fingerprint not in present}
+        return DataState(step, self.fingerprint, self._drawn(step), absent | sources).to_json()
 
     def epochs(self, step: int) -> float:
-        return self.drawn(step) / self.epoch_size
+        """Counts from when the data last changed. An epoch of a mix is as many sequences as its sources hold."""
+        return self._drawn(step) / self.epoch_size
+
+    def source_epochs(self, step: int) -> dict[str, float]:
+        """Returns the passes over each source of a mix, up to and including `step`."""
+        taken = self._taken(step) if self.is_mix else {}
+        return {name: count / max(len(self._divisions[name].training), 1) for name, count in taken.items()}
 
     def steps_for(self, epochs: float) -> int:
-        """The step that completes so many passes over the data."""
+        """Returns the step that completes so many passes over the data."""
         sequences = math.ceil(round(epochs * self.epoch_size, 6))  # 1.1 × 10 is a little above 11
-        return math.ceil((sequences - self._shift) / self._global_batch_size)
+        return self._start.step + math.ceil((sequences - self._drawn_at_start) / self._global_batch_size)
 
-    def _deal(self, sequences: Sequences, indices: np.ndarray) -> Batch:
-        """In turn, so that a micro-batch of a given size holds the same sequences on any number of ranks."""
-        missing = -len(indices) % (self._world_size * self._micro_batch_size)
-        dealt = np.pad(indices, (0, missing), constant_values=NO_SEQUENCE)
-        mine = dealt.reshape(-1, self._world_size, self._micro_batch_size)[:, self._rank]
-        micro_batches = [collate(sequences, rows, self._seq_len, self._pad_id) for rows in mine]
-        return Batch(micro_batches, *sequences.totals(indices))
+    def epoch_totals(self) -> tuple[int, int] | None:
+        """Returns the real tokens and the targets in all training sequences, unless that takes reading them all."""
+        tokens = targets = 0
+        for name in self._drawn_from:
+            training = self._divisions[name].training
+            if not isinstance(whole := training.whole, PackedSequences):
+                return None
+            set_aside = whole.totals(Sample.of(whole).in_whole(np.arange(training.places.start)))
+            tokens, targets = tokens + whole.tokens - set_aside[0], targets + whole.targets - set_aside[1]
+        return tokens, targets
+
+    def _drawn(self, step: int) -> int:
+        """Earlier jobs may have had another batch size."""
+        return self._drawn_at_start + (step - self._start.step) * self._global_batch_size
+
+    def _taken_by(self, draws: np.ndarray) -> np.ndarray:
+        """Returns [sources drawn from, len(draws)]: the sequences that each has given in all, after so many draws."""
+        counts = shares_of(np.append(self._drawn_at_start, draws), [self.shares[name] for name in self._drawn_from])
+        return counts[:, 1:] - counts[:, :1] + np.array([[self._at_start[name].drawn] for name in self._drawn_from])
+
+    def _taken(self, step: int) -> dict[str, int]:
+        taken = dict(zip(self._drawn_from, self._taken_by(np.array([self._drawn(step)]))[:, 0].tolist(), strict=True))
+        return {name: taken.get(name, state.drawn) for name, state in self._at_start.items()}
+
+    def _draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the source of each of the step's sequences, and its index among all training sequences."""
+        require_int("step", step, 1)
+        draws = np.arange(self._drawn(step - 1), self._drawn(step) + 1)
+        taken = self._taken_by(draws)
+        sources, indices = np.diff(taken).argmax(0), np.empty(self._global_batch_size, np.int64)
+        for source, name in enumerate(self._drawn_from):
+            training, since = self._divisions[name].training, self._at_start[name].since
+            own = in_epochs(taken[source, :-1][sources == source], len(training), self._seed, since)
+            indices[sources == source] = self._training.starts[source] + training.in_whole(own)
+        if len(self._drawn_from) == 1:
+            return sources, indices
+        # Sources take turns, and so do ranks. Without this, a rank could always get the same source.
+        order = np.lexsort((scrambled(draws[:-1].astype(np.uint64)), draws[:-1] // _SHUFFLED_TOGETHER))
+        return sources[order], indices[order]
+
+    def _require_enough(self) -> None:
+        divisions = [self._divisions[name] for name in self._drawn_from]
+        scarce = min(divisions, key=lambda division: len(division.training))
+        if self.epoch_size < self._global_batch_size or not len(scarce.training):
+            raise DataError(
+                f"too little data for one batch of {self._global_batch_size:,} sequences: {scarce.summary}. "
+                "Add data, lower train.global_batch_size, or change train.seq_len"
+            )
 
 
 def seq_len_for(config: DataConfig, tokenizer: Any, *, at_least: int, at_most: int) -> int:
     """Returns `at_least`, doubled until every conversation fits in a sequence, but no more than `at_most`."""
-    corpus = tokenise(training_source(config), Encoder(tokenizer), config, announce_wait=False)
-    longest = max((len(document) - 1 for document in corpus.read() if (document[1:] < 0).any()), default=0)
-    while at_least < longest:
-        at_least *= 2
-    return min(at_least, at_most)
+    config.check()
+    opener, seq_len = Opener(tokenizer), at_least
+    for name, (settings, _) in config.sources().items():
+        with naming_source(name):
+            for data in opener.open(settings):
+                while isinstance(data, Corpus) and seq_len < data.longest_conversation - 1:  # the last is only a label
+                    seq_len *= 2
+    return min(seq_len, at_most)
 
 
-def _split_order(sequences: Sequences, places: np.ndarray) -> np.ndarray:
-    """One fixed shuffle. The held-out set is its start, and the training set the rest."""
-    return shuffled(places, sequences.count, "held out")
+def _place_in(start: DataState, name: str, fingerprint: str) -> tuple[int, int]:
+    """Returns how many of these sequences the run has drawn, under any name, and the step since which it has them."""
+    states = [start.sources[name]] if name in start.sources else []
+    same = (state for state in (*states, *start.sources.values()) if state.fingerprint == fingerprint)
+    return next(((state.drawn, state.since) for state in same), (0, start.step))
+
+
+def _check_sizes(dealer: Dealer, global_batch_size: int, vocab_size: int | None) -> None:
+    require_int("train.seq_len", dealer.seq_len, 1)
+    require_int("train.global_batch_size", global_batch_size, 1)
+    require_int("train.micro_batch_size", dealer.micro_batch_size, 1)
+    require(0 <= dealer.data_rank < dealer.readers, "data_rank", f"below readers, {dealer.readers}", dealer.data_rank)
+    require(
+        global_batch_size % (dealer.micro_batch_size * dealer.readers) == 0,
+        "train.global_batch_size",
+        f"a multiple of train.micro_batch_size × ranks = {dealer.micro_batch_size} × {dealer.readers}",
+        global_batch_size,
+    )
+    if vocab_size is not None and dealer.pad_id >= vocab_size:
+        raise DataError(
+            f"the tokenizer gives id {dealer.pad_id:,}, but the model's vocabulary has {vocab_size:,} entries; "
+            "set data.tokenizer to the model's own"
+        )

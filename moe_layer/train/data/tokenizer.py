@@ -18,10 +18,6 @@ _CHATML = (
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|im_end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
-_FORMAT_1_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}{{ message.content }}<|im_end|>{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
-)
 
 
 def load_tokenizer(config: DataConfig, *, default: str | None = None, trained: bool = False) -> Any:
@@ -60,9 +56,10 @@ def byte_tokenizer() -> Any:
     )
 
 
-def as_in_format_1(template: Any) -> Any:
-    """A cache of that format is named after the template that the tokenizer then had."""
-    return _FORMAT_1_CHATML if template == _CHATML else template
+def require_named(tokenizer: Any, config: DataConfig, where: str) -> None:
+    """Raises for ids that came with no tokenizer. The byte tokenizer, which would be exported, cannot read them."""
+    if config.tokenizer is None and tokenizer.name_or_path == BYTES:
+        raise DataError(f"{where}: holds token ids, so set data.tokenizer to the tokenizer that made them")
 
 
 def _require_the_models_ids(tokenizer: Any, name: str, model: str) -> None:

@@ -1,4 +1,4 @@
-"""The `wandb.*` settings."""
+"""The `wandb.*` settings, and what TensorBoard needs."""
 
 import importlib.util
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from moe_layer.core.checks import require_one_of
 _OFF = ("off", "disabled", "False")  # "disabled" is wandb's word, and YAML reads a bare `off` as False
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbConfig:
     mode: str = "off"  # "off", "offline" or "online"
     project: str = "moe_layer"
@@ -26,3 +26,8 @@ class WandbConfig:
             require_one_of("wandb.mode", self.mode, ("off", "offline", "online"))
             if importlib.util.find_spec("wandb") is None:
                 raise ValueError(f"wandb.mode={self.mode} needs wandb: run `pip install wandb`, or set wandb.mode=off")
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise ValueError("run.tensorboard=true needs TensorBoard: run `pip install tensorboard`")

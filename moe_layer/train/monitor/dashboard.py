@@ -46,4 +46,6 @@ def _panel(panel: Panel) -> LinePlot | MediaBrowser:
         return MediaBrowser(title=panel.title, media_keys=keys)
     if panel.kind == "layers":  # a pattern, so that one workspace fits models of any depth
         return LinePlot(title=panel.title, metric_regex=rf"^{keys[0]}/\d+$")
+    if panel.kind == "sources":
+        return LinePlot(title=panel.title, metric_regex=rf"^{keys[0]}/.+$")
     return LinePlot(title=panel.title, y=keys)

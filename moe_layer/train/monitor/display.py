@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from moe_layer.train.console import SECONDS_BETWEEN_LINES
+from moe_layer.train.monitor.metrics_file import Sample
 
 _LINES_A_RUN = 20  # at least
 _STEPS_THAT_SET_THE_PACE = 50
@@ -59,8 +60,14 @@ class Display:
             )
             self._printed = now
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self._print(Text.assemble(self._counter(step), "  ", (f"held-out loss {loss:.4f}", "bold green")))
+    def evaluation(self, step: int, loss: float, by_source: Mapping[str, float]) -> None:
+        sources = "".join(f"  {name} {value:.4f}" for name, value in by_source.items())
+        self._print(Text.assemble(self._counter(step), "  ", (f"held-out loss {loss:.4f}", "bold green"), sources))
+
+    def samples(self, step: int, samples: list[Sample]) -> None:
+        """Quoted and escaped, since a model may write anything, a terminal's control codes included."""
+        for prompt, completion in samples:
+            self._print(Text.assemble(self._counter(step), "  ", (f"{prompt!r} -> ", "dim"), repr(completion)))
 
     def message(self, text: str) -> None:
         self._print(Text(text))
@@ -80,7 +87,7 @@ class Display:
         return Text(f"step {step:>{len(str(self._steps))}}/{self._steps}", "cyan")
 
     def _time_left(self, step: int, separator: str) -> str:
-        """By the median step, which one that captures a graph or moves experts does not sway."""
+        """Goes by the median step, so that one which captures a graph or moves experts does not sway it."""
         if not self._step_ms or step >= self._steps:
             return ""
         seconds = statistics.median(self._step_ms) / 1e3 * (self._steps - step)

@@ -1,17 +1,17 @@
 """A run's metrics as arrays, for drawing."""
 
+import itertools
 import math
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from moe_layer.metrics.record import EXPERT_LOAD, Record
-from moe_layer.train.monitor.metrics_file import read_metrics
-from moe_layer.train.monitor.panels import INITIAL_EVAL_LOSS, SECTIONS
+from moe_layer.metrics.record import EXPERT_LOAD
+from moe_layer.train.monitor.metrics_file import read_metrics, with_step_0
+from moe_layer.train.monitor.panels import SECTIONS
 
 _DRAWN = {key for panels in SECTIONS.values() for panel in panels for key in panel.metrics} - {EXPERT_LOAD}
 
@@ -29,8 +29,8 @@ def read_run(file: Path, name: str) -> Run:
     result = Run(name)
     columns: dict[str, tuple[Any, Any]] = {}  # packed, because a long run has millions of values
     try:
-        for record in _with_step_0(read_metrics(file)):
-            for key in _DRAWN & record.keys():
+        for record in itertools.chain.from_iterable(map(with_step_0, read_metrics(file))):
+            for key in (key for key in record if key in _DRAWN or key.partition("/")[0] in _DRAWN):
                 steps, values = columns.setdefault(key, (array("q"), array("d")))
                 row = record[key] if isinstance(record[key], list) else [record[key]]
                 steps.append(record["step"])
@@ -44,10 +44,3 @@ def read_run(file: Path, name: str) -> Run:
     for key, (steps, values) in columns.items():
         result.series[key] = np.array(steps), np.array(values).reshape(len(steps), -1)
     return result
-
-
-def _with_step_0(records: Iterator[Record]) -> Iterator[Record]:
-    for record in records:
-        if INITIAL_EVAL_LOSS in record:
-            yield {"step": 0, "eval_loss": record[INITIAL_EVAL_LOSS]}
-        yield record

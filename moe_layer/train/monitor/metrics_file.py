@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line of strict JSON for each step, in order, however often the job was restarted."""
+"""`metrics.jsonl` and `samples.jsonl`: lines of strict JSON, in the order of the steps across restarts."""
 
 import json
 import math
@@ -6,20 +6,27 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_layer.metrics.record import Record
 
 FILE_NAME = "metrics.jsonl"
-SUPERSEDED = "metrics.superseded.jsonl"
+SAMPLES_FILE_NAME = "samples.jsonl"
 FORMAT_VERSION = 1
+BEFORE_TRAINING = "initial_"  # step 0 has no line, so its metrics stand in that of step 1, with this prefix
+
+
+class Sample(NamedTuple):
+    prompt: str
+    completion: str
 
 
 class MetricsFile:
-    def __init__(self, run_dir: Path, start_step: int) -> None:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        self._file = open(run_dir / FILE_NAME, "ab+")  # noqa: SIM115
-        self._set_aside_steps_after(start_step, run_dir / SUPERSEDED)
+    def __init__(self, path: Path, start_step: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = open(path, "ab+")  # noqa: SIM115
+        # A job that starts from step 0 evaluates that step again too.
+        self._set_aside_steps_after(start_step or -1, path.with_suffix(".superseded.jsonl"))
 
     def write(self, record: Record) -> None:
         line = json.dumps({**_finite(record), "format_version": FORMAT_VERSION}, allow_nan=False)
@@ -58,6 +65,15 @@ def read_metrics(path: Path) -> Iterator[Record]:
                 yield record
             elif line.strip() and line.endswith(b"\n"):
                 raise ValueError(f"{path}, line {number}: expected a JSON object with a 'step', got {line[:60]!r}")
+
+
+def with_step_0(record: Record) -> list[Record]:
+    """Returns the record, after one for step 0 if it holds that step's metrics."""
+    initial = {
+        key.removeprefix(BEFORE_TRAINING): value for key, value in record.items() if key.startswith(BEFORE_TRAINING)
+    }
+    own = {key: value for key, value in record.items() if not key.startswith(BEFORE_TRAINING)}
+    return [{"step": 0, **initial}, own] if initial else [own]
 
 
 def _parse(line: bytes) -> Record | None:

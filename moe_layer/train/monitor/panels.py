@@ -5,7 +5,7 @@ from typing import Literal
 
 from moe_layer.metrics.record import EXPERT_LOAD
 
-INITIAL_EVAL_LOSS = "initial_eval_loss"  # in step 1's record, and drawn as step 0's "eval_loss"
+SOURCE_EVAL_LOSS, SOURCE_EPOCH = "source_eval_loss", "source_epoch"  # each is followed by /NAME
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,8 @@ class Panel:
     title: str
     metrics: dict[str, str]  # key in metrics.jsonl: label
     # "layers": the metric is a list with a value for each layer. "heat map": a list of lists, layer × expert.
-    kind: Literal["lines", "dots", "layers", "heat map"] = "lines"
+    # "sources": there is a metric KEY/NAME for each source of a mix.
+    kind: Literal["lines", "dots", "layers", "heat map", "sources"] = "lines"
     share: bool = False  # the values lie between 0 and 1
     from_zero: bool = True  # False where the changes matter more than the size
 
@@ -25,6 +26,10 @@ SECTIONS = {
         Panel("Gradient norm", {"grad_norm": "gradient norm"}),
         Panel("Load loss (1 when balanced)", {"routing/load_loss": "load loss"}, from_zero=False),
         Panel("Router z-loss", {"routing/z_loss": "z-loss"}),
+    ),
+    "Sources of the mix": (
+        Panel("Held-out loss by source", {SOURCE_EVAL_LOSS: "held out"}, "sources", from_zero=False),
+        Panel("Epochs by source", {SOURCE_EPOCH: "epochs"}, "sources"),
     ),
     "Throughput": (
         Panel("Tokens/s", {"tokens_per_s": "all ranks", "tokens_per_s_per_gpu": "per rank"}),

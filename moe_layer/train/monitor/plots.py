@@ -1,6 +1,7 @@
 """The report's picture: a row of panels for each section."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from moe_layer.train.monitor.history import Run
 from moe_layer.train.monitor.panels import SECTIONS, Panel
 
 _COLUMNS = 5
+_MOST_HEAT_MAPS = 6
+_RUNS_IN_A_LINE = 5  # of the legend
 _MOST_POINTS = 1000  # in a line; a longer one is averaged in bins
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 _STYLE: Any = {
@@ -49,13 +52,14 @@ def draw_report(runs: list[Run]) -> Figure:
     if not any(np.any(values) for run in runs for key, (_, values) in run.series.items() if key.startswith("comm/")):
         sections.pop("Communication", None)  # one rank
     heights = [math.ceil(len(cells) / _COLUMNS) for cells in sections.values()]
-    figure = Figure(figsize=(3.3 * _COLUMNS, 2.6 * sum(heights) + 0.4), layout="constrained")
-    header, *rows = figure.subfigures(len(sections) + 1, height_ratios=[0.15, *heights], squeeze=False)[:, 0]
+    top = 0.05 + 0.1 * math.ceil(len(runs) / _RUNS_IN_A_LINE)
+    figure = Figure(figsize=(3.3 * _COLUMNS, 2.6 * (top + sum(heights))), layout="constrained")
+    header, *rows = figure.subfigures(len(sections) + 1, height_ratios=[top, *heights], squeeze=False)[:, 0]
     if len(runs) == 1:
         header.text(0.004, 0.5, runs[0].name, fontsize=14, fontweight="bold", va="center")
     else:
-        handles = [Line2D([], [], color=f"C{index}", linewidth=3) for index in range(len(runs))]
-        header.legend(handles, [run.name for run in runs], loc="center left", ncols=8, fontsize=11)
+        handles = [Line2D([], [], color=_colour(index, len(runs)), linewidth=3) for index in range(len(runs))]
+        header.legend(handles, [run.name for run in runs], loc="center left", ncols=_RUNS_IN_A_LINE, fontsize=11)
     for row, height, (title, cells) in zip(rows, heights, sections.items(), strict=True):
         row.suptitle(title, x=0.004, ha="left", fontsize=12, fontweight="bold", color="0.35")
         grid = row.add_gridspec(height, math.ceil(len(cells) / height))
@@ -68,15 +72,31 @@ def draw_report(runs: list[Run]) -> Figure:
     return figure
 
 
+def _colour(run: int, runs: int) -> Any:
+    """The usual cycle has only ten colours."""
+    return f"C{run}" if runs <= 10 else matplotlib.colormaps["turbo"](run / (runs - 1))
+
+
 def _cells(panels: tuple[Panel, ...], runs: list[Run]) -> list[Cell]:
     """A panel that no run has logged, such as MFU on a CPU, is left out."""
     cells: list[Cell] = []
     for panel in panels:
         if panel.kind == "heat map":
-            cells += [(panel, [run]) for run in runs if run.loads]
+            cells += [(panel, [run]) for run in runs if run.loads] if len(runs) <= _MOST_HEAT_MAPS else []
+        elif panel.kind == "sources":
+            cells += [(each, runs) for each in _by_source(panel, runs)]
         elif any(key in run.series for key in panel.metrics for run in runs):
             cells.append((panel, runs))
     return cells
+
+
+def _by_source(panel: Panel, runs: list[Run]) -> list[Panel]:
+    """One run's sources share a panel. Where colours tell runs apart, each source has its own."""
+    prefix = f"{next(iter(panel.metrics))}/"
+    names = {key: key.removeprefix(prefix) for run in runs for key in sorted(run.series) if key.startswith(prefix)}
+    if len(runs) == 1:
+        return [replace(panel, metrics=names)] if names else []
+    return [replace(panel, title=f"{panel.title}: {name}", metrics={key: name}) for key, name in names.items()]
 
 
 def _draw_curves(axes: Any, panel: Panel, runs: list[Run]) -> None:
@@ -98,21 +118,27 @@ def _draw_lines(axes: Any, panel: Panel, runs: list[Run]) -> None:
             if key not in run.series or _repeats_first_line(run, panel, key):
                 continue
             steps, values = _thinned(*run.series[key])
-            sparse = len(steps) == 1 or (key == "eval_loss" and len(steps) <= 30)
+            sparse = len(steps) == 1 or ("eval_loss" in key and len(steps) <= 30)
             style: Any = {"marker": "o" if sparse else "", "markersize": 3.5}
             style |= {"color": f"C{line}"} if len(runs) == 1 else {"color": "0.3", "linestyle": _DASHES[line]}
             if panel.kind == "dots":  # names, which have no mean and no line between them
                 steps, values = (column[:: math.ceil(len(column) / _MOST_POINTS)] for column in run.series[key])
                 style |= {"marker": ".", "linestyle": ""}
             legend[label] = Line2D([], [], **style)
-            axes.plot(steps, values.mean(1), **(style if len(runs) == 1 else style | {"color": f"C{number}"}))
-    if len(legend) > 1:
-        axes.legend(legend.values(), legend, ncols=math.ceil(len(legend) / 2), columnspacing=0.8, handlelength=1.5)
+            axes.plot(
+                steps, values.mean(1), **(style if len(runs) == 1 else style | {"color": _colour(number, len(runs))})
+            )
+    if len(legend) > 1 or (panel.kind == "sources" and len(runs) == 1):
+        axes.legend(
+            legend.values(), legend, ncols=min(math.ceil(len(legend) / 2), 3), columnspacing=0.8, handlelength=1.5
+        )
 
 
 def _repeats_first_line(run: Run, panel: Panel, key: str) -> bool:
-    """As tokens/s per rank does with one rank."""
+    """Whether a line would only hide the panel's first, as tokens/s per rank does with one rank."""
     first = next(iter(panel.metrics))
+    if panel.kind == "sources":
+        return False
     return key != first and first in run.series and np.array_equal(run.series[key][1], run.series[first][1])
 
 

@@ -1,5 +1,6 @@
 """Sends the metrics to wandb. It never prompts, and a resumed job continues the same run."""
 
+import html
 import json
 import secrets
 from collections.abc import Iterator
@@ -13,8 +14,7 @@ from moe_layer.metrics.record import EXPERT_LOAD, Record, scalars
 from moe_layer.train.console import note, one_line
 from moe_layer.train.monitor import heat_map
 from moe_layer.train.monitor.config import WandbConfig
-from moe_layer.train.monitor.metrics_file import FILE_NAME
-from moe_layer.train.monitor.panels import INITIAL_EVAL_LOSS
+from moe_layer.train.monitor.metrics_file import FILE_NAME, Sample
 
 _ID_FILE = "wandb.json"
 _SECONDS_TO_CONNECT = 20.0
@@ -70,14 +70,11 @@ class WandbLog:
             raise ValueError(f"wandb refuses the wandb.* settings: {one_line(error)}") from None
         note(f"wandb: logging offline; upload with `wandb sync {Path(self._run.dir).parent}`")
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Record, samples: list[Sample]) -> None:
         """After a resume, wandb ignores the steps that it already has."""
         if self._run is not None:
-            row = _row(record)
             with self._giving_up_on_faults():
-                if INITIAL_EVAL_LOSS in row:
-                    self._run.log({"eval_loss": row.pop(INITIAL_EVAL_LOSS)}, step=0, commit=True)
-                self._run.log(row, step=record["step"], commit=True)
+                self._run.log(_row(record, samples), step=record["step"], commit=True)
 
     def close(self, failed: bool) -> None:
         if self._run is not None:
@@ -93,12 +90,17 @@ class WandbLog:
             self._run = None
 
 
-def _row(record: Record) -> Record:
+def _row(record: Record, samples: list[Sample]) -> Record:
     row: Record = scalars(record)
     del row["step"]
     if EXPERT_LOAD in record:
         caption = "Layers down, experts across. Blue: a quarter of the mean load or less. Red: four times it."
         row[EXPERT_LOAD] = wandb.Image(heat_map.pixels(record[EXPERT_LOAD]), caption=caption)
+    if samples:  # not as a wandb.Table, which would wait for the server and make an artifact each time
+        texts = (
+            f"<pre><b>{html.escape(prompt)}</b>\n{html.escape(completion)}</pre>" for prompt, completion in samples
+        )
+        row["samples"] = wandb.Html("<hr>".join(texts), data_is_not_path=True)
     return row
 
 

@@ -12,11 +12,11 @@ def tokenizer():
 
 @pytest.fixture
 def load(tmp_path, tokenizer):
-    """Makes a `Data` with a cache of the test's own. Keywords that `DataConfig` has go to it."""
+    """Makes a `Data` with a cache of the test's own. `DataConfig` gets its keywords, and `named` as its tokenizer."""
 
-    def load(path=None, *, tokenizer=tokenizer, **settings):
+    def load(path=None, *, tokenizer=tokenizer, named=None, **settings):
         config = {key: settings.pop(key) for key in list(settings) if key in DataConfig.__dataclass_fields__}
-        config = {"path": path and str(path), "cache_dir": str(tmp_path / ".cache"), **config}
+        config = {"path": path and str(path), "cache_dir": str(tmp_path / ".cache"), "tokenizer": named, **config}
         sizes = {"seq_len": 32, "global_batch_size": 4, "micro_batch_size": 1}
         return Data(DataConfig(**config), tokenizer, **{**sizes, **settings})
 

@@ -8,7 +8,7 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from moe_layer.train.data import DataError
-from moe_layer.train.data.shuffle import shuffled
+from moe_layer.train.data.order import shuffled
 from tests.train.data.samples import IGNORED, chat, sequences, texts, write_rows, write_texts
 
 END = 256
@@ -84,26 +84,26 @@ def test_conversations_stay_whole_with_little_padding(load, chat_file, tokenizer
     assert sum(batch.tokens for batch in batches) > 0.93 * 256 * len(batches)
 
 
-def test_a_conversation_that_is_too_long_is_cut_and_counted(load, tmp_path):
+def test_a_conversation_that_is_too_long_is_split_on_request_and_counted(load, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [chat("q" * 200, "A" * 100), chat("q", "B")])
-    data = load(path, seq_len=64, global_batch_size=1, eval_fraction=0)
+    data = load(path, seq_len=64, global_batch_size=1, eval_fraction=0, overlong="split")
     labels = [[label for label in row[1] if label != IGNORED] for row in epoch(data)]
     assert all(labels)  # no sequence holds only a prompt
     assert Counter(itertools.chain(*labels)) == {ord("A"): 100, ord("B"): 1, 258: 2}
     assert data.summary.endswith("longer than train.seq_len: 1")
 
 
-@pytest.mark.parametrize(("world_size", "micro_batch_size"), [(1, 2), (2, 1), (2, 4), (4, 2), (8, 1)])
-def test_batches_and_their_counts_do_not_depend_on_the_layout(load, chat_file, world_size, micro_batch_size):
+@pytest.mark.parametrize(("readers", "micro_batch_size"), [(1, 2), (2, 1), (2, 4), (4, 2), (8, 1)])
+def test_batches_and_their_counts_do_not_depend_on_the_layout(load, chat_file, readers, micro_batch_size):
     common = {"seq_len": 96, "global_batch_size": 8, "eval_fraction": 0.5, "eval_sequences": 5}
     alone = load(chat_file, micro_batch_size=8, **common)
-    layout = {"world_size": world_size, "micro_batch_size": micro_batch_size}
-    ranks = [load(chat_file, rank=rank, **layout, **common) for rank in range(world_size)]
+    layout = {"readers": readers, "micro_batch_size": micro_batch_size}
+    ranks = [load(chat_file, data_rank=rank, **layout, **common) for rank in range(readers)]
     for take in (lambda data: data.batch(1), lambda data: data.batch(1000), lambda data: data.held_out()):
         shares, whole = [take(data) for data in ranks], take(alone)
         assert Counter(row for share in shares for row in sequences(share)) == Counter(sequences(whole))
         micro_batches = [micro for share in shares for micro in share.micro_batches]
-        assert {len(share.micro_batches) * world_size for share in shares} == {len(micro_batches)}
+        assert {len(share.micro_batches) * readers for share in shares} == {len(micro_batches)}
         assert {micro.input_ids.shape for micro in micro_batches} == {(micro_batch_size, 96)}
         targets = sum(int((micro.labels != IGNORED).sum()) for micro in micro_batches)
         tokens = sum(int((micro.input_ids != END).sum()) for micro in micro_batches)
@@ -114,7 +114,7 @@ def test_batches_and_their_counts_do_not_depend_on_the_layout(load, chat_file, w
 
 @pytest.mark.parametrize("file", ["text_file", "chat_file"])
 def test_the_count_of_targets_is_right_where_documents_are_cut(load, request, file):
-    data = load(request.getfixturevalue(file), seq_len=16, global_batch_size=1)
+    data = load(request.getfixturevalue(file), seq_len=16, global_batch_size=1, overlong="split")
     for batch in map(data.batch, range(1, 60)):
         assert batch.targets == (batch.micro_batches[0].labels != IGNORED).sum()
 
@@ -138,8 +138,8 @@ def test_a_batch_runs_on_into_the_next_epoch(load, text_file):
 
 
 def test_the_data_goes_on_where_it_was_after_the_batch_size_changed(load, text_file):
-    single, before, after = (load(text_file, global_batch_size=size) for size in (1, 3, 8))
-    after.continue_from(5, before.drawn(5))
+    single, before = (load(text_file, global_batch_size=size) for size in (1, 3))
+    after = load(text_file, global_batch_size=8, saved=before.state(5))
     seen = [row for step in range(1, 8) for row in sequences((before if step <= 5 else after).batch(step))]
     assert seen == epoch(single)[: 5 * 3 + 2 * 8]
     for data in (single, before, after):
@@ -160,10 +160,14 @@ def test_the_shuffle_mixes_and_is_the_same_in_every_release():
     assert shuffled(np.arange(3), 10**12, "0 0").tolist() == [667510876563, 504443155512, 246426973659]
 
 
-def test_batches_and_fingerprints_are_the_same_in_every_release(load, tmp_path):
-    data = load(write_rows(tmp_path / "a.jsonl", [letter * 31 for letter in "abcdefghijkl"]))
-    assert ["".join(chr(ids[0]) for ids, _ in sequences(data.batch(step))) for step in (1, 4)] == ["ilaf", "jcil"]
-    assert data.fingerprint == "82ca2391e9bc3e5c"
+def test_a_run_that_holds_out_by_position_keeps_its_batches_and_its_fingerprint(load, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [letter * 31 for letter in "abcdefghijkl"])
+    saved = {"step": 0, "drawn": 0, "fingerprint": "82ca2391e9bc3e5c"}
+    for _ in range(2):
+        data = load(path, overlong="split", saved=saved)
+        assert ["".join(chr(ids[0]) for ids, _ in sequences(data.batch(step))) for step in (1, 4)] == ["ilaf", "jcil"]
+        assert data.fingerprint == "82ca2391e9bc3e5c"
+        saved = data.state(2)
 
 
 def test_held_out_files_take_nothing_from_training(load, text_file, tmp_path):
@@ -179,7 +183,7 @@ def test_held_out_files_take_nothing_from_training(load, text_file, tmp_path):
 def test_empty_rows_and_files_are_counted(load, tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"text": "x" * 500}, {"text": None}, {"text": " "}])
     (tmp_path / "b.csv").touch()
-    assert load(tmp_path).summary.endswith(f"left out: 3, from {tmp_path / 'a.jsonl'}, line 2")
+    assert load(tmp_path, eval_fraction=0).summary.endswith(f"left out: 3, from {tmp_path / 'a.jsonl'}, line 2")
     with pytest.raises(DataError, match="holds no text"):
         load(tmp_path / "b.csv")
 
@@ -189,7 +193,7 @@ def test_empty_rows_and_files_are_counted(load, tmp_path):
     [
         ({"seq_len": 4096}, r"too little data for one batch of 4 .*60 documents.*lower train\.global_batch_size"),
         ({"vocab_size": 200}, "gives id 256, but the model's vocabulary has 200"),
-        ({"world_size": 3}, r"train\.global_batch_size must be a multiple .* 1 × 3, got 4"),
+        ({"readers": 3}, r"train\.global_batch_size must be a multiple .* 1 × 3, got 4"),
         ({"dataset": "a/b"}, "not both"),
         ({"split": "test"}, r"data\.dataset, which is not set"),
         ({"document": "page"}, r"data\.document must be one of"),

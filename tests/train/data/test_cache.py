@@ -11,18 +11,25 @@ import pytest
 import torch.distributed as dist
 from transformers import PreTrainedTokenizerFast  # noqa: F401  (once for all ranks, before they fork)
 
-from moe_layer.train.data import Data, DataConfig, DataError, corpus, store
-from moe_layer.train.data.encoder import Encoder
+from moe_layer.train.data import Data, DataConfig, DataError
+from moe_layer.train.data.cache import store, tokenising
+from moe_layer.train.data.encoding.encoder import Encoder
 from moe_layer.train.data.tokenizer import byte_tokenizer
 from tests.ranks import run_ranks
 from tests.train.data.samples import chat, sequences, write_rows, write_texts
 
 
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    """What these tests count would otherwise happen in other processes."""
+    monkeypatch.setattr(tokenising, "usable_cores", lambda: 1)
+
+
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows by one whenever a corpus is tokenised."""
-    calls, write = [], corpus._write
-    monkeypatch.setattr(corpus, "_write", lambda *args: calls.append(1) or write(*args))
+    """Grows by one whenever a shard is tokenised."""
+    calls, write = [], tokenising._write
+    monkeypatch.setattr(tokenising, "_write", lambda *args, **more: calls.append(1) or write(*args, **more))
     return calls
 
 
@@ -61,18 +68,20 @@ def test_the_fingerprint_survives_a_move(load, tmp_path):
     assert load(path).fingerprint == load(path.rename(tmp_path / "b.jsonl")).fingerprint
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "facts.json", "sequences-32/pieces.bin"])
+@pytest.mark.parametrize("name", ["tokens.bin", "facts.json", "sequences-32-*/pieces.bin"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 16)], ids=["deleted", "cut"])
 def test_a_damaged_cache_is_built_again(load, tmp_path, name, damage):
     path = write_texts(tmp_path / "a.jsonl")
     expected = sequences(load(path).batch(1))
-    damage(*(tmp_path / ".cache").glob(f"*/{name}"))
+    for file in (files := list((tmp_path / ".cache").glob(f"*/{name}"))):
+        damage(file)
+    assert files
     assert sequences(load(path).batch(1)) == expected
 
 
 def test_a_cache_in_another_format_is_not_read(load, tmp_path, builds):
     load(path := write_texts(tmp_path / "a.jsonl"))
-    (facts,) = (tmp_path / ".cache").glob("*/facts.json")
+    facts = next((tmp_path / ".cache").glob("*/tokens.bin")).with_name("facts.json")
     facts.write_text(json.dumps({**json.loads(facts.read_text()), "format_version": 99}))
     load(path)
     assert len(builds) == 2
@@ -131,7 +140,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_memory_is_flat_at_ten_times_the_data(load, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(corpus, "_BATCH_CHARACTERS", 1 << 16)
+    monkeypatch.setattr(tokenising, "_BATCH_CHARACTERS", 1 << 16)
 
     def peak(rows):
         (tmp_path / name).write_text(WRITERS[name](["word " * 800] * rows))
@@ -160,20 +169,20 @@ LONG_PARTS = {
 
 @pytest.mark.parametrize("row", LONG_PARTS.values(), ids=LONG_PARTS)
 def test_few_rows_are_encoded_at_once_whichever_part_of_them_is_long(load, tmp_path, monkeypatch, row):
-    monkeypatch.setattr(corpus, "_BATCH_CHARACTERS", 4 * len(LONG))
-    at_once, encode = [], corpus.Encoder.encode
-    monkeypatch.setattr(corpus.Encoder, "encode", lambda self, rows: at_once.append(len(rows)) or encode(self, rows))
-    load(write_rows(tmp_path / "a.jsonl", [row] * 12), seq_len=2048, eval_fraction=0)
+    monkeypatch.setattr(tokenising, "_BATCH_CHARACTERS", 4 * len(LONG))
+    at_once, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda e, rows, n: at_once.append(len(rows)) or encode(e, rows, n))
+    load(write_rows(tmp_path / "a.jsonl", [row] * 12), seq_len=2048, eval_fraction=0, named="bytes")
     assert (sum(at_once), max(at_once)) == (12, 4)
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "sequences-32/pieces.bin", "sequences-32/sequences.bin"])
+@pytest.mark.parametrize("name", ["tokens.bin", "sequences-32-*/pieces.bin", "sequences-32-*/sequences.bin"])
 def test_one_flipped_bit_is_named_and_the_next_start_builds_the_cache_again(load, tmp_path, name):
     path = write_texts(tmp_path / "a.jsonl")
     want = sequences(load(path).batch(1))
-    (file,) = (tmp_path / ".cache").glob(f"*/{name}")
-    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
-    with pytest.raises(DataError, match=f"damaged: .*{name}"):
+    for file in (tmp_path / ".cache").glob(f"*/{name}"):
+        file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    with pytest.raises(DataError, match=f"damaged: .*{Path(name).name}"):
         load(path).batch(1)
     assert sequences(load(path).batch(1)) == want
 

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from moe_layer.train.data import DataError
-from moe_layer.train.data.template import Template
+from moe_layer.train.data.encoding.template import Template
 from tests.train.data.samples import chat
 from tests.train.data.templates import FAMILIES, tokenizer_of
 

@@ -36,8 +36,8 @@ def test_a_completion_is_learned_and_its_prompt_is_not(read, tokenizer):
 
 def test_tokens_are_taken_as_they_are(read, tokenizer):
     row = {"input_ids": [*b"abcd", 0], "attention_mask": [1, 1, 1, 1, 0]}
-    assert read(tokenizer, [row])[:2] == ("abcd", "bcd")
-    assert read(tokenizer, [row | {"labels": [-100, -100, 99, -100, 0]}])[:2] == ("abcd", "c")
+    assert read(tokenizer, [row], named="bytes")[:2] == ("abcd", "bcd")
+    assert read(tokenizer, [row | {"labels": [-100, -100, 99, -100, 0]}], named="bytes")[:2] == ("abcd", "c")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_arrows_file_format_is_read_too(read, tokenizer, tmp_path):
 
 def test_paths_are_read_in_the_order_of_their_list(tokenizer, tmp_path):
     paths = [str(write_rows(tmp_path / f"{name}.jsonl", [name])) for name in "ba"]
-    config = DataConfig(path=[*paths, paths[0]], cache_dir=str(tmp_path / "cache"), eval_fraction=0)
+    config = DataConfig(path=paths, cache_dir=str(tmp_path / "cache"), eval_fraction=0)
     (row,) = Data(config, tokenizer, seq_len=8, global_batch_size=1, micro_batch_size=1).batch(1).micro_batches
     assert row.input_ids[row.mask].tolist() == [98, 256, 97, 256]
 
@@ -111,23 +111,23 @@ def test_lines_taken_for_titles_and_headers_are_counted(read, tokenizer, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("overlong", "targets", "word"), [("split", 101, "cut"), ("truncate", 35, "truncated"), ("drop", 0, "dropped")]
+    ("overlong", "targets", "word"), [("split", 101, "split"), ("truncate", 35, "truncated"), ("drop", 0, "dropped")]
 )
 def test_overlong_conversations(read, tokenizer, overlong, targets, word):
     data = read(tokenizer, [chat("Q", "A" * 100), chat("Q", "A"), "t" * 99], seq_len=54, overlong=overlong)[2]
     assert data.epoch_totals()[1] == targets + 2 + 99
-    assert data.summary.endswith(f"Documents {word} because they are longer than train.seq_len: 1")
+    assert data.summary.endswith(f"Conversations {word} because they are longer than train.seq_len: 1")
 
 
 def test_preview_marks_the_targets_and_counts_an_epoch(tmp_path, capsys):
-    path = write_rows(tmp_path / "rows.jsonl", [chat("Question", "Answer")] * 9)
+    path = write_rows(tmp_path / "rows.jsonl", [chat("Question", "Answer")] * 8)
     settings = [
         f"data.path={path}",
         f"data.cache_dir={tmp_path / 'cache'}",
         "train.seq_len=40",
-        "data.eval_fraction=0.1",
+        "data.eval_fraction=0",
     ]
     assert main(["preview", *settings, "train.global_batch_size=3", "--rows", "1"]) == 0
     output = capsys.readouterr().out
     assert output.count(f"<|im_start|>user\nQuestion{END}\n<|im_start|>assistant\n⟦Answer{END}⟧") == 1
-    assert "An epoch has 8 rows, 280 tokens and 56 targets, and takes 3 steps of 3 rows" in output
+    assert "An epoch has 8 sequences, 280 tokens and 56 targets, and takes 3 steps of 3 sequences" in output

@@ -9,8 +9,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_layer.train.data import DataConfig, DataError, json_rows, readers
-from moe_layer.train.data.sources import Files
+from moe_layer.train.data import DataConfig, DataError
+from moe_layer.train.data.reading import json_rows, readers
+from moe_layer.train.data.reading.datasets import FileShard
+from moe_layer.train.data.reading.files import find_files
 from tests.train.data.samples import chat, write_rows
 
 TEXTS = ['Café, "au" lait; two\n\nparagraphs', "text", "007", "NA", "=1+1 | 日本語\t😀", "a\u2028b"]
@@ -19,8 +21,8 @@ CHAT = chat("Hi", "Hello")
 
 
 def read(path, **settings):
-    source = Files(str(path), DataConfig(**settings), "data.path")
-    return [document.content for document, _ in source.read() if document.content]
+    config = DataConfig(str(path), **settings)
+    return [document.content for document, _ in FileShard(find_files(config).paths, config).read() if document.content]
 
 
 def saved(path, content):
@@ -207,7 +209,8 @@ def test_a_folder_is_read_in_order_without_what_is_not_data(tmp_path):
         saved(tmp_path / "corpus [1]" / name, name)
     (tmp_path / "corpus [1]/a/loop").symlink_to(tmp_path / "corpus [1]")
     assert read(tmp_path / "corpus [1]") == ["a/z.md", "b.txt"]
-    assert "2 files; 3 passed over" in Files(str(tmp_path / "corpus [1]"), DataConfig(), "data.path").name
+    name = find_files(DataConfig(str(tmp_path / "corpus [1]"))).name
+    assert name.endswith("(2 files; 3 passed over, such as README.md, photo.png, x.py)")
 
 
 def test_a_glob_reads_whatever_it_matches(tmp_path):

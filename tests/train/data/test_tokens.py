@@ -6,8 +6,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen3MoeConfig
 
 from moe_layer.train.data import DataConfig, DataError, load_tokenizer
-from moe_layer.train.data.documents import Document
-from moe_layer.train.data.encoder import Encoder
+from moe_layer.train.data.encoding.encoder import Encoder
+from moe_layer.train.data.notes import Notes
+from moe_layer.train.data.reading.documents import Document
 from tests.train.data.samples import chat
 
 TEXT = "Tabs\tand  spaces,\n\x00\x7f é ÿ 日本語 😀"
@@ -56,7 +57,7 @@ def merging_tokenizer(template=None):
 
 def encode(tokenizer, content, tools=None):
     """All ids, and the text of those that are targets."""
-    (stored,) = Encoder(tokenizer).encode([Document(content, "a.jsonl, line 4", tools)])
+    (stored,) = Encoder(tokenizer).encode([Document(content, "a.jsonl, line 4", tools)], Notes())
     return np.maximum(stored, ~stored).tolist(), tokenizer.decode(stored[stored >= 0].tolist())
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import moe_layer
 from moe_layer.train.monitor import Monitor
+from moe_layer.train.monitor.metrics_file import Sample
 
 CPU = torch.device("cpu")
 H, I, E, K, T = 16, 8, 4, 2, 24
@@ -33,14 +34,15 @@ def one_step(monitor, model, step, **values):
 
 
 def train(run_dir, steps, start_step=0, **settings):
-    """Evaluates after every second step."""
+    """Trains on a mix, and evaluates and samples after every second step."""
     model = tiny_model()
     with Monitor(run_dir, model, device=CPU, steps=steps, start_step=start_step, **settings) as monitor:
         for step in range(start_step + 1, steps + 1):
-            one_step(monitor, model, step)
+            one_step(monitor, model, step, source_epochs={"code": step / 2, "web": step / 8})
             if step % 2 == 0:
                 with monitor.paused():
-                    monitor.evaluation(step, 10.0 + step)
+                    monitor.samples(step, [Sample("*Say* <b>", f"step\n\x1b[2J{step}")])
+                    monitor.evaluation(step, 10.0 + step, {"code": 1.0 + step, "web": 2.0})
     return run_dir
 
 

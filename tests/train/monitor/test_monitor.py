@@ -161,6 +161,30 @@ def test_a_log_gets_plain_lines(tmp_path, capsys):
     assert evaluation == "step 1/2  held-out loss 2.5000"
 
 
+def test_samples_are_shown_escaped_and_kept_once_for_each_step(tmp_path, capsys):
+    train(tmp_path, 4)
+    train(tmp_path, 6, 2)
+    assert [(line["step"], line["completion"]) for line in lines(tmp_path, "samples.jsonl")] == [
+        (step, f"step\n\x1b[2J{step}") for step in (2, 4, 6)
+    ]
+    shown = capsys.readouterr().out
+    assert "step 6/6  '*Say* <b>' -> 'step\\n\\x1b[2J6'\n" in shown
+    assert "step 6/6  held-out loss 16.0000  code 7.0000  web 2.0000\n" in shown
+
+
+def test_tensorboard_gets_each_step_once_with_the_names_of_wandb(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(tmp_path, 4, tensorboard=True)
+    train(tmp_path, 6, 2, tensorboard=True)
+    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for name, value in scalars(lines(tmp_path)[-1]).items():
+        if name not in ("step", "format_version"):
+            assert (board.Scalars(name)[-1].step, board.Scalars(name)[-1].value) == (6, pytest.approx(value, rel=1e-6))
+    assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+    assert board.Images("expert_load")[-1].step == 6
+    assert b"\n\n    *Say* <b>\n" in board.Tensors("samples/1/text_summary")[-1].tensor_proto.string_val[0]
+
+
 def test_a_terminal_gets_a_bar_and_its_cursor_back(tmp_path, capsys, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)

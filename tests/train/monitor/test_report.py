@@ -33,6 +33,7 @@ def test_every_panel_is_drawn_from_the_logged_values(tmp_path):
     training, held_out = panels["Loss"].lines
     assert training.get_xydata().tolist() == [[record["step"], record["loss"]] for record in records]
     assert held_out.get_xydata().tolist() == [[2, 12], [4, 14]]
+    assert [line.get_ydata().tolist() for line in panels["Held-out loss by source"].lines] == [[3, 5], [2, 2]]
     assert panels["Experts moved"].lines[0].get_xydata().tolist() == [[2, 4]]
     by_layer = [line.get_ydata() for line in panels["Imbalance (busiest / mean)"].lines]
     assert np.transpose(by_layer).tolist() == [record["layer_imbalance"] for record in records]
@@ -61,6 +62,24 @@ def test_runs_are_compared_under_their_own_names(tmp_path):
     main(["report", *(str(tmp_path / name) for name in names), "-o", str(tmp_path / "out/both.svg")])
     picture = (tmp_path / "out/both.svg").read_text()
     assert all(picture.count(f"<!-- {name} -->") == 2 for name in names)  # in the legend, and over its heat map
+
+
+def test_a_sweep_is_compared_in_a_table_with_the_best_run_first(tmp_path, capsys):
+    for name, rate, loss in (("a", 0.1, None), ("b", 0.01, 3.0), ("c", 0.001, 2.0)):
+        steps = [{"step": 1, "loss": 5.0}, {"step": 2, "loss": loss, "eval_loss": loss, "source_eval_loss/web": loss}]
+        settings = {"optimizer": {"lr": rate, "eps": 1}, "run": {"dir": name}}
+        (rewrite(tmp_path / name, steps) / "config.yaml").write_text(json.dumps(settings))
+    rewrite(tmp_path / "waiting", [])
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr()
+    assert [line.split() for line in output.out.splitlines()[1:]] == [
+        ["c", "2", "3.5000", "2.0000", "optimizer.lr=0.001"],
+        ["b", "2", "4.0000", "3.0000", "optimizer.lr=0.01"],
+        ["a", "2", "nan", "nan", "optimizer.lr=0.1"],
+        [str(tmp_path / "report.png")],
+    ]
+    assert "waiting holds no steps yet" in output.err
+    assert len(drawn(tmp_path / "b", tmp_path / "c")["Held-out loss by source: web"].lines) == 2
 
 
 def test_a_long_run_is_averaged_in_bins(tmp_path):

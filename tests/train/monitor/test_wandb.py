@@ -119,6 +119,9 @@ def test_an_offline_run_holds_the_metric_of_every_panel_in_the_saved_workspace(t
         assert row["mfu"] == pytest.approx(record["tflops_per_gpu"] / 0.001)
     assert list((tmp_path / "first/wandb").glob(f"offline-run-*/files/{history[-1]['expert_load.path']}"))
 
+    page = next((tmp_path / "first/wandb").glob(f"offline-run-*/files/{history[-1]['samples.path']}"))
+    assert "<b>*Say* &lt;b&gt;</b>\nstep\n\x1b[2J4" in page.read_text()
+
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     assert main(["dashboard", "--project", "tiny"]) == 0
     assert capsys.readouterr().out.endswith(f":{server.server_port}/team/tiny?nw=abc\n")

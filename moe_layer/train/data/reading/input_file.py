@@ -13,7 +13,7 @@ from typing import IO, Any
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataError
 
-LONGEST_ROW = 1 << 26  # characters. A row is held whole
+LONGEST_ROW = 1 << 25  # characters. A row is held whole
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what "surrogateescape" makes of a byte that does not decode
 
 

@@ -10,29 +10,32 @@ from typing import Any
 
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.data.csv_rows import csv_rows, looks_like_a_header
-from moe_layer.train.data.documents import Document, columns_to_read, find_column, to_document
-from moe_layer.train.data.files import format_of
-from moe_layer.train.data.input_file import InputFile
-from moe_layer.train.data.json_rows import json_rows
-from moe_layer.train.data.values import without_null_keys
+from moe_layer.train.data.reading.columns import MEDIA, columns_to_read, find_column
+from moe_layer.train.data.reading.csv_rows import csv_rows, looks_like_a_header
+from moe_layer.train.data.reading.documents import Document, to_document
+from moe_layer.train.data.reading.files import format_of
+from moe_layer.train.data.reading.input_file import InputFile
+from moe_layer.train.data.reading.json_rows import json_rows
+from moe_layer.train.data.reading.values import plain_name, without_null_keys
 
 Rows = Iterator[tuple[Any, str]]  # a row, and where it is
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"[^"]*"\s*:')
 LONGEST_TEXT = 1 << 18  # characters; a longer text file becomes several documents, so that memory stays flat
 
 
 def read_documents(file: InputFile, config: DataConfig) -> Iterator[Document]:
     readers = {"text": _text, "json": _json, "csv": csv_rows, "tsv": csv_rows, "parquet": _parquet, "arrow": _arrow}
-    rows = readers.get(config.format or format_of(file.path) or "", _of_unknown_ending)(file, config)
+    reader = readers.get(config.format or format_of(file.path) or "", _of_unknown_ending)
+    rows = reader(file, config)
     for row, where in itertools.chain([next(rows, ("", str(file.path)))], rows):  # an empty file counts as an empty row
-        yield to_document(row, config.column, where)
+        document = to_document(row, config, where)
+        yield document._replace(divisible=True) if reader in (_text, _of_unknown_ending) else document
 
 
 def _of_unknown_ending(file: InputFile, config: DataConfig) -> Rows:
-    """Plain text, such as source code, unless it starts as rows do."""
+    """Reads plain text, such as source code, and refuses a file that starts as rows do."""
     rows = _text(file, config)
     for text, where in itertools.islice(rows, 1):
         kind = (
@@ -95,25 +98,27 @@ def _parquet(file: InputFile, config: DataConfig) -> Rows:
 
     with _as_table(file, "Parquet") as content:
         table = pyarrow.parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)
-        columns = columns_to_read(table.schema_arrow.names, config.column, str(file.path))
-        yield from _numbered(table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False), file)
+        columns = columns_to_read(names := table.schema_arrow.names, config, str(file.path))
+        yield from _numbered(
+            table_rows(table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False), names), file
+        )
 
 
 def _arrow(file: InputFile, config: DataConfig) -> Rows:
-    """Batch by batch. `datasets` would map the file, whose pages then count as this process's memory."""
+    """Reads batch by batch. `datasets` would map the file, whose pages then count as this process's memory."""
     import pyarrow.ipc
 
     is_stream = not file.content.peek(6).startswith(b"ARROW1")
     with _as_table(file, "Arrow") as content:
         table = pyarrow.ipc.open_stream(content) if is_stream else pyarrow.ipc.open_file(content)
-        columns = columns_to_read(table.schema.names, config.column, str(file.path))
+        columns = columns_to_read(names := table.schema.names, config, str(file.path))
         batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
-        yield from _numbered((batch.select(columns) for batch in batches), file)
+        yield from _numbered(table_rows((batch.select(columns) for batch in batches), names), file)
 
 
 @contextmanager
 def _as_table(file: InputFile, format: str) -> Iterator[Any]:
-    """Decompressed and seekable, since a table may be read from its end."""
+    """Yields the content decompressed and seekable, since a table may be read from its end."""
     import pyarrow
 
     with ExitStack() as stack:
@@ -128,13 +133,21 @@ def _as_table(file: InputFile, format: str) -> Iterator[Any]:
             raise DataError(f"{file.path}: cannot be read as {format}: {one_line(error)}") from None
 
 
-def _numbered(batches: Iterator[Any], file: InputFile) -> Rows:
-    """`datasets` decodes its own types, such as the JSON text in which it stores objects of differing keys."""
+def _numbered(rows: Iterator[dict[str, Any]], file: InputFile) -> Rows:
+    return ((row, f"{file.path}, row {number}") for number, row in enumerate(rows, 1))
+
+
+def table_rows(batches: Iterator[Any], columns: list[str], features: Any = None) -> Iterator[dict[str, Any]]:
+    """Yields the rows of Arrow's batches. A column of the table that they lack is filled with `...`, to be named.
+
+    `datasets` decodes its own types, such as the JSON text in which it stores objects of differing keys.
+    """
     from datasets import Features
 
-    numbers, features = itertools.count(1), None
+    blank, media = dict.fromkeys(columns, ...), [name for name in columns if plain_name(name) in MEDIA]
     for batch in batches:
         features = features or Features.from_arrow_schema(batch.schema)
-        for start in range(0, len(batch), _BATCH_ROWS):
-            for row in batch.slice(start, _BATCH_ROWS).to_pylist():
-                yield without_null_keys(features.decode_example(row)), f"{file.path}, row {next(numbers)}"
+        for start in range(0, len(batch), BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                undecoded = {name: row.pop(name) for name in media}
+                yield blank | undecoded | without_null_keys(features.decode_example(row))

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from moe_layer.train.data.messages import REASONING_KEYS, Message
+from moe_layer.train.data.reading.messages import REASONING_KEYS, Message
 
 Span = tuple[int, int]  # of characters
 PROBE = "\ue000"
@@ -53,8 +53,18 @@ class Template:
         options = {"tools": tools, "chat_template": self._source, **self._tokenizer.special_tokens_map}
         return render_jinja_template(conversations=[messages], return_assistant_tokens_mask=True, **options)[1][0]
 
+    def mentions(self, name: str) -> bool:
+        """Whether the template spells this role, or this key of a message, and so may do something with it."""
+        return re.search(rf"""['".]{re.escape(name)}\b""", self._source) is not None
+
+    def own_text(self) -> str:
+        """Returns the source and a rendering of each role, since a template may build a marker from a role's name."""
+        system, developer, tool = ({"role": role, "content": "Text"} for role in ("system", "developer", "tool"))
+        probes = ([QUESTION, ANSWER], [system, QUESTION], [developer, QUESTION], [QUESTION, ANSWER, tool])
+        return "".join([self._source, *map(self._tried, probes)])
+
     def with_reasoning_apart(self, message: Message) -> Message:
-        """For a template that has a place for reasoning, and would not look for it in <think> tags."""
+        """Moves reasoning out of <think> tags, for a template that has a place for it and would not look there."""
         is_inline = message["role"] == "assistant" and "reasoning" not in message and "</think>" not in self._source
         if is_inline and (found := _INLINE_REASONING.match(message["content"])) and self.reasoning_key:
             return message | {"reasoning": found[1].strip(), "content": message["content"][found.end() :]}
@@ -93,7 +103,7 @@ class Template:
 
     @cached_property
     def call_spelling(self) -> CallSpelling:
-        """The first in which the arguments come out once encoded: not as Python's repr, and not as a quoted string."""
+        """The first spelling whose arguments come out as JSON: not as Python's repr, and not as a quoted string."""
         for spelling in itertools.starmap(CallSpelling, itertools.product((False, True), repeat=4)):
             text = self._tried(self.spelt([*_calling("f", PROBE), {"role": "tool", "content": "Result"}], spelling))
             if PROBE in text and "'key'" not in text and '\\"key' not in text:
@@ -121,7 +131,7 @@ class Template:
         return found[0] if (found := self.added_token.match(after)) else None
 
     def stop_tokens(self) -> list[str]:
-        """At which generation must stop, once a model has learned this template."""
+        """Returns the tokens at which generation must stop, once a model has learned this template."""
         stops = [self.stop_before(role) for role in (("user", "tool") if self.is_open_ended else (None,))]
         return [stop for stop in dict.fromkeys(stops) if stop is not None]
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_layer.train.data.config import DataConfig, DataError
-from moe_layer.train.data.documents import LeftOut, find_column, require_column
-from moe_layer.train.data.input_file import LONGEST_ROW, InputFile
+from moe_layer.train.data.reading.columns import find_column, require_column
+from moe_layer.train.data.reading.documents import LeftOut
+from moe_layer.train.data.reading.input_file import LONGEST_ROW, InputFile
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # with one column, a line is one cell: commas are not quoted where the separator is ";"

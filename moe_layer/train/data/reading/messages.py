@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_layer.train.data.config import DataError
-from moe_layer.train.data.values import clean, parsed, plain_name
+from moe_layer.train.data.reading.columns import MEDIA
+from moe_layer.train.data.reading.values import clean, parsed, plain_name
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", **dict.fromkeys(("gpt", "model", "bot"), "assistant")}
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call
-_LEARNING_KEYS = ("weight", "loss", "train", "training")
+_LEARNING_KEYS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask")
+_UNSUPPORTED_KEYS = (*MEDIA, "train_detail")  # the last marks parts of a message to be learnt
 
 
 def to_message(given: object, where: str) -> Message:
@@ -38,8 +40,15 @@ def to_message(given: object, where: str) -> Message:
         message["reasoning"] = clean("".join(thoughts), where)
     if calls:
         message["tool_calls"] = [_to_call(call, where) for call in calls]
-    if not all([_means_learn(key, fields.pop(key), where) for key in _LEARNING_KEYS if key in fields]):  # noqa: C419
+    verdicts = [_means_learn(key, fields.pop(key), where) for key in _LEARNING_KEYS if key in fields]
+    if "masked" in fields:
+        verdicts.append(not _means_learn("masked", fields.pop("masked"), where))
+    if isinstance(fields.get("label"), bool):
+        verdicts.append(fields.pop("label"))
+    if not all(verdicts):
         message["learn"] = False
+    if unsupported := [key for key in _UNSUPPORTED_KEYS if fields.get(key)]:
+        raise DataError(f"{where}: a message has {unsupported[0]!r}, but only whole messages of text can be trained on")
     return message | fields
 
 

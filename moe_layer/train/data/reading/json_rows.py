@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_layer.train.data.config import DataError
-from moe_layer.train.data.documents import find_column
-from moe_layer.train.data.input_file import LONGEST_ROW, InputFile
+from moe_layer.train.data.reading.columns import find_column
+from moe_layer.train.data.reading.input_file import LONGEST_ROW, InputFile
 
 _BLOCK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # joined files have a byte-order mark inside, and DOS ends one with Ctrl-Z
@@ -83,7 +83,8 @@ class _Scanner:
         rest = self._buffer[self._at :]
         if len(rest) > LONGEST_ROW and not rest.isspace():
             raise self._broken(f"Longer than {LONGEST_ROW:,} characters")
-        more = self._file.checked(self._stream.read(max(_BLOCK, len(rest))), self.line + rest.count("\n"))
+        size = max(_BLOCK, min(len(rest), LONGEST_ROW - len(rest)))  # a long row doubles the buffer, up to the limit
+        more = self._file.checked(self._stream.read(size), self.line + rest.count("\n"))
         self._buffer, self._at = rest + more, 0
         return bool(more)
 

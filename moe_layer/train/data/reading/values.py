@@ -14,7 +14,7 @@ def plain_name(name: object) -> str:
 
 
 def filled_fields(row: Mapping[str, Any]) -> dict[str, Any]:
-    """By plain name. A table gives each row every column, and leaves empty those that the row lacks."""
+    """Returns the filled values by plain name. A table gives each row every column, also those that it lacks."""
     return {plain_name(name): value for name, value in row.items() if value is not None and value != ""}
 
 

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataError
-from moe_layer.train.data.messages import Message
-from moe_layer.train.data.template import ANSWER, Span, Template
+from moe_layer.train.data.encoding.template import ANSWER, Span, Template
+from moe_layer.train.data.reading.messages import Message
 
 _OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # noncharacters: Unicode keeps them for a program's own use
 _MARK = re.compile(f"{_OPEN}\\d+{_CLOSE}")
 _LAST_TAG = re.compile(r"(<[^<>]*>)?\s*$")
 _BEGUN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _LONGEST_TAG = 64
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING, _BESIDE_CALLS, _TOOLS = "Pieces of reasoning", "Texts beside tool calls", "Lists of tools"
 
 
@@ -41,6 +42,12 @@ def render(
 ) -> Rendered:
     from jinja2 import TemplateError
 
+    for message in messages:
+        if (role := message["role"]) not in _ROLES and not template.mentions(role):
+            raise DataError(
+                f"{where}: the role {role!r:.40} is unknown, and its text would be left out of the loss. Write one of "
+                f"{', '.join(_ROLES)}, or set data.chat_template to a template that has the role in quotes"
+            )
     if not any(message["role"] == "assistant" for message in messages):
         roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in messages))
         raise DataError(f"{where}: the conversation has no 'assistant' turn to learn from, only {roles}")
@@ -116,7 +123,7 @@ class _Conversation:
         return marked
 
     def _marked_call(self, call: dict[str, Any], mark: str) -> dict[str, Any]:
-        """On its name. Some templates write an id in place of that, so then on its first argument."""
+        """Marks the call's name, or its first argument if the template writes an id in place of the name."""
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         if self._template.shows_names or not isinstance(arguments, dict):
             return call | {"function": {"name": name + mark, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""Keeps tokens on disk, so that each file is tokenised once."""

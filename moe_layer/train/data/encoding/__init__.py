@@ -1,0 +1,1 @@
+"""From documents to tokens, through the tokenizer and its chat template."""
