@@ -80,8 +80,8 @@ def block_mask(starts: Tensor) -> BlockMask:
         return (starts[row, query] <= key) & (key <= query)
 
     S = starts.shape[1]
-    # The spare blocks are empty. With only one block, the compiler would specialise on S.
-    block = torch.arange(S // BLOCK + 2, device=starts.device)
+    # There is one empty block to spare, since the compiler would specialise on a count of 1.
+    block = torch.arange((S + 2 * BLOCK - 1) // BLOCK, device=starts.device)
     queries = block[:, None] * BLOCK + torch.arange(BLOCK, device=starts.device)
     by_block = torch.where(queries < S, starts[:, queries.clamp(max=S - 1)], queries + 1)
     diagonal = (by_block <= queries).any(-1).long()  # 0 for a block of nothing but padding

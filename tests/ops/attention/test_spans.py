@@ -57,4 +57,4 @@ def test_long_rows_need_no_values_on_the_host_and_nothing_large():
     positions = torch.empty(1, 32768, dtype=torch.long, device="meta")
     with Sizes():
         block_mask(span_starts(positions, window=128))
-    assert max(sizes) == 258 * 258
+    assert max(sizes) == 257 * 257
