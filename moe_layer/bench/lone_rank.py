@@ -41,7 +41,7 @@ def random_model(config: Config) -> tuple[Source, Source]:
     if lora.rank is None:
         plan_lora(named, config, Path(), resuming=False)  # refuses the settings that need adapters
         return plain, plain
-    settings = {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules}
+    settings = {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules, "experts": lora.experts}
     return named, Adapted(plain.config, plain.moe, plain.seed, settings, config, experts_format(config, named))
 
 

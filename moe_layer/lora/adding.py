@@ -1,4 +1,4 @@
-"""`add_lora`: freezes a model and gives its routed experts adapters."""
+"""`add_lora` and `load_adapter`: freeze a model, and give its routed experts and other layers adapters."""
 
 import math
 import os
@@ -14,8 +14,9 @@ from moe_layer.core.types import PLAIN
 from moe_layer.lora.files import fill_adapters, read_adapter, settings_of
 from moe_layer.lora.peft_layers import adapt_layers, has_peft_adapters, unwrapped
 from moe_layer.lora.peft_model import include_experts
+from moe_layer.lora.sharding import check_within_blocks, shard_adapters
 from moe_layer.lora.targets import ALL_LINEAR, find_targets
-from moe_layer.lora.updates import find_updates
+from moe_layer.lora.updates import has_own_adapters
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.lora import ExpertLora, RouterLora
 from moe_layer.nn.packed import float_dtype
@@ -27,7 +28,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def add_lora(
-    model: Model, rank: int = 16, *, alpha: float | None = None, dropout: float = 0.0, modules: Collection[str] = ()
+    model: Model,
+    rank: int = 16,
+    *,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    modules: Collection[str] = (),
+    experts: bool = True,
 ) -> Model:
     """Adds a trainable low-rank update to every routed expert, in place, and returns `model`. Outputs do not change.
 
@@ -41,17 +48,19 @@ def add_lora(
         modules: also gives LoRA, with the same settings, to the linear layers that have or lie under one of these
             names, as in ["q_proj", "v_proj"] or ["self_attn"]. "all-linear" is all of them but the head. "router",
             "embed_tokens" and "lm_head" adapt those too.
+        experts: False leaves the routed experts frozen, and adapts `modules` alone.
     """
     modules = [ALL_LINEAR] if modules == ALL_LINEAR else modules
     check_settings(rank, alpha, dropout, modules)
+    require(isinstance(experts, bool), "experts", "True or False", experts)
+    require(experts or bool(modules), "modules", 'given with experts=False, as in ["self_attn"]', modules)
     alpha = rank if alpha is None else alpha
-    stacks = _checked_stacks(model)
-    if modules and (is_split(model) or has_peft_adapters(model)):
-        raise ValueError(
-            "modules needs a model that is not yet sharded and has no PEFT adapter: call add_lora before parallelize, "
-            "or pass lora= to hf.from_pretrained"
-        )
+    stacks = _checked_stacks(model, experts)
+    if modules and has_peft_adapters(model):
+        raise ValueError("modules needs a model that has no PEFT adapter yet: name them in its LoraConfig instead")
     targets = find_targets(model, modules)
+    if is_split(model):
+        check_within_blocks(model, [*targets.layers, *targets.routers])
 
     if targets.layers:
         adapt_layers(model, targets.layers, rank=rank, alpha=alpha, dropout=dropout)
@@ -62,19 +71,21 @@ def add_lora(
         seed = (torch.initial_seed(), len(stacks) + number)
         router.lora = RouterLora(router.weight, rank=rank, alpha=alpha, dropout=dropout, seed=seed)
         router.lora.train(router.training)
-    for number, experts in enumerate(stacks):
-        experts.requires_grad_(False)
+    if modules and is_split(model):
+        shard_adapters(model)
+    for number, stack in enumerate(stacks if experts else ()):
+        stack.requires_grad_(False)
         lora = ExpertLora(
-            experts.config,
+            stack.config,
             rank=rank,
             alpha=alpha,
             dropout=dropout,
             seed=(torch.initial_seed(), number),
-            device=experts.down_proj.device,
-            dtype=accumulation_dtype(experts.down_proj.dtype if experts.weight_format == PLAIN else float_dtype(model)),
+            device=stack.down_proj.device,
+            dtype=accumulation_dtype(stack.down_proj.dtype if stack.weight_format == PLAIN else float_dtype(model)),
         )
-        experts.placement.place(lora)
-        experts.lora = lora.train(experts.training)
+        stack.placement.place(lora)
+        stack.lora = lora.train(stack.training)
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.grad = None  # an optimizer steps whatever has a gradient
@@ -93,8 +104,9 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
         raise ValueError("the model is on the meta device: load its weights before its adapter")
     with failing_together(is_split(inner)):
         stored = read_adapter(inner, folder)
-    if not find_updates(inner):
-        add_lora(model, **settings_of(stored) | ({"modules": ()} if has_peft_adapters(inner) else {}))
+    settings = settings_of(stored) | ({"modules": ()} if has_peft_adapters(inner) else {})
+    if not has_own_adapters(inner) and (settings["experts"] or settings["modules"]):
+        add_lora(model, **settings)
     fill_adapters(inner, stored)
     return model
 
@@ -110,7 +122,7 @@ def check_settings(rank: Any, alpha: Any, dropout: Any, modules: Any, prefix: st
     require(is_list and all(isinstance(name, str) for name in modules), f"{prefix}modules", "a list of names", modules)
 
 
-def _checked_stacks(model: nn.Module) -> list[Experts]:
+def _checked_stacks(model: nn.Module, get_adapters: bool) -> list[Experts]:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
     stacks = dict(routed_experts(model))
     expected = "a module that holds a MoELayer (moe_layer.hf.swap puts them into a transformers model)"
@@ -123,7 +135,7 @@ def _checked_stacks(model: nn.Module) -> list[Experts]:
             )
         if experts.lora is not None:
             raise ValueError("this model's experts have an adapter already")
-        require(not experts.config.fp8, "fp8", "False for experts that get an adapter", True)
+        require(not (get_adapters and experts.config.fp8), "fp8", "False for experts that get an adapter", True)
         if not experts.placement.takes_additions:
             raise ValueError("DeepSpeed has fixed what trains: call add_lora before moe_layer.deepspeed.initialize")
     if fsdp_has_run(model):

@@ -7,8 +7,10 @@ the experts once per adapted tensor, so the first of two is found under `base_la
 import json
 import math
 import re
+import shutil
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.core.files import PARTIAL
+from moe_layer.lora import by_expert
+from moe_layer.lora.base import AdapterBase, base_of
+from moe_layer.lora.peft_layers import plain_key
+from moe_layer.lora.updates import Factors
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.router import Router
 
@@ -26,24 +32,18 @@ _VARIANTS = ("use_dora", "fan_in_fan_out", "use_qalora", "alora_invocation_token
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the frozen weights
 
 
-class Factors(NamedTuple):
-    a: Tensor  # [rank, in] or [E, rank, in]
-    b: Tensor  # [out, rank] or [E, out, rank]
-    scale: float
-
-    @property
-    def rank(self) -> int:
-        return self.b.shape[-1]
+class StoredAdapter(NamedTuple):
+    factors: dict[str, Factors]  # by their weight's key
+    tensors: dict[str, Tensor]  # frozen weights that replace the base's, by state-dict key
 
 
-def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str | None) -> None:
-    """`factors` are by their weight's key. An adapter already in `folder` stays until the new one is written."""
-    from safetensors.torch import save_file
-
+def write(folder: Path, base: AdapterBase, adapter: StoredAdapter) -> None:
+    """Writes the layout that stock PEFT gives stacked experts under `target_parameters`."""
+    model = base.model
     tensors: dict[str, Tensor] = {}
     settings: dict[str, tuple[int, float]] = {}  # rank and alpha, by PEFT's name for the target
     prefixes, parameters = getattr(model, "published_prefixes", {}), []
-    for key, (a, b, scale) in factors.items():
+    for key, (a, b, scale) in adapter.factors.items():
         owner, _, weight = key.rpartition(".")
         module = model.get_submodule(owner)
         is_parameter = isinstance(module, Experts | Router)
@@ -56,42 +56,97 @@ def write(folder: Path, model: nn.Module, factors: dict[str, Factors], base: str
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
             owner += ".base_layer" if weight == module.matrix_names[0] else ""
         for stem in {owner, with_prefixes(owner, prefixes)}:  # PEFT does not rename keys from one class to the other
-            copies = (factor.clone(memory_format=torch.contiguous_format) for factor in (a, b))
-            tensors |= dict(zip(_keys(stem, is_embedding(module)), copies, strict=True))
+            tensors |= dict(zip(_keys(stem, is_embedding(module)), (a, b), strict=True))
+    for key, tensor in adapter.tensors.items():
+        owner, _, weight = key.rpartition(".")
+        is_wrapped = key in adapter.factors and isinstance(model.get_submodule(owner), Router)
+        key = f"{owner}.base_layer.{weight}" if is_wrapped else key
+        tensors |= {_PREFIX + name: tensor for name in (key, with_prefixes(key, prefixes))}
 
     ((rank, alpha), _), *_ = Counter(settings.values()).most_common()
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if type(model).__name__.endswith("ForCausalLM") else None,
-        "base_model_name_or_path": base or None,
-        "r": rank,
-        "lora_alpha": alpha,
-        "lora_dropout": 0.0,  # PEFT refuses any on stacked experts
+    targets = {
         "target_modules": [name for name in settings if name not in parameters],
         "target_parameters": parameters,
         "rank_pattern": {re.escape(name): own for name, (own, _) in settings.items() if own != rank},
         "alpha_pattern": {re.escape(name): own for name, (_, own) in settings.items() if own != alpha},
-        "inference_mode": True,
     }
+    _write_files(folder, base, {"r": rank, "lora_alpha": alpha, **targets}, tensors)
+
+
+def write_by_expert(folder: Path, base: AdapterBase, adapter: StoredAdapter) -> None:
+    """Writes the layout that vLLM and SGLang read, in which every adapted layer has its published name."""
+    if adapter.tensors:
+        raise ValueError(
+            f"{min(adapter.tensors)} differs from the base's, and an inference engine takes only factors from an "
+            "adapter: save merged weights"
+        )
+    names, layers, embeddings = base.published_names(), {}, set()
+    for key, factors in adapter.factors.items():
+        if key not in names:
+            raise ValueError(
+                f"{key} is not published as a layer of its own, which an engine could adapt: save merged weights"
+            )
+        module = base.model.get_submodule(key.rpartition(".")[0])
+        layers.update(
+            by_expert.split(factors, names[key], module.config)
+            if isinstance(module, Experts)
+            else [(names[key][0], factors)]
+        )
+        embeddings.update(names[key] if is_embedding(module) else ())
+    layers = by_expert.with_one_setting(layers)
+    tensors = {
+        key: factor
+        for name, (a, b, _) in layers.items()
+        for key, factor in zip(_keys(name, name in embeddings), (a, b), strict=True)
+    }
+    first, targets = next(iter(layers.values())), sorted({name.rpartition(".")[2] for name in layers})
+    _write_files(
+        folder,
+        base,
+        {"r": first.rank, "lora_alpha": _tidy(first.scale * first.rank), "target_modules": targets},
+        tensors,
+    )
+
+
+def _write_files(folder: Path, base: AdapterBase, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """An adapter already in `folder` stays until the new one is written."""
+    from safetensors.torch import save_file
+
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if type(base.model).__name__.endswith("ForCausalLM") else None,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "lora_dropout": 0.0,  # PEFT refuses any on stacked experts
+        "inference_mode": True,
+        **settings,
+    }
+    copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as partial:
-        save_file(tensors, Path(partial, WEIGHTS), {"format": "pt"})
+        save_file(
+            copies, Path(partial, WEIGHTS), {"format": "pt"} | ({"quantize": base.quantize} if base.quantize else {})
+        )
         Path(partial, CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        shutil.copymode(Path(partial, CONFIG), Path(partial, WEIGHTS))  # safetensors would let only its owner read it
         for name in (WEIGHTS, CONFIG):
             Path(partial, name).replace(folder / name)
 
 
-def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
-    """By their weight's key. Raises unless they are all that the adapter holds."""
+def read(folder: Path, model: nn.Module) -> StoredAdapter:
+    """Reads either layout. Raises unless `model` has a place for all that the adapter holds."""
     config, tensors = _open(folder)
     own = {_PREFIX + theirs: _PREFIX + ours for ours, theirs in getattr(model, "published_prefixes", {}).items()}
     tensors, found = {with_prefixes(key, own): tensor for key, tensor in tensors.items()}, {}
 
-    def take(stem: str, target: str, embedding: bool = False) -> Factors:
-        a, b = (tensors.pop(key, None) for key in _keys(stem, embedding))
+    def take(stem: str, target: str | None = None, embedding: bool = False) -> Factors:
+        a, b = (tensors.pop(with_prefixes(key, own), None) for key in _keys(stem, embedding))
         if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] > 0:
-            raise ValueError(f"the adapter {folder} is damaged: it lacks two matching factors for {target}")
-        rank, alpha = _setting(config, "r", "rank", target), _setting(config, "lora_alpha", "alpha", target)
+            raise ValueError(f"the adapter {folder} is damaged: it lacks two matching factors for {target or stem}")
+        rank, alpha = (
+            _setting(config, "r", "rank", target or stem),
+            _setting(config, "lora_alpha", "alpha", target or stem),
+        )
         return Factors(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
     for owner, experts in routed_experts(model):
@@ -111,19 +166,35 @@ def read(folder: Path, model: nn.Module) -> dict[str, Factors]:
         if isinstance(module, nn.Linear | nn.Embedding | Router) and _keys(name, embedding)[0] in tensors:
             found[key] = take(name, key if _is_target(config, key) else name, embedding)
 
-    if tensors or not found:
-        first = min(tensors, default="no tensor").removeprefix(_PREFIX)
-        by_expert = re.search(r"experts\.\d+\.", first) is not None
-        remedy = ". It is stored expert by expert: load it with PEFT and save it again" if by_expert else ""
+    has_more = any(".lora_" in key for key in tensors)
+    for key, names in base_of(model).published_names().items() if has_more else ():
+        module = model.get_submodule(key.rpartition(".")[0])
+        if with_prefixes(_keys(names[0].format(0), is_embedding(module))[0], own) in tensors:
+            is_stack = isinstance(module, Experts)
+            found[key] = (
+                by_expert.join(take, names, module.config) if is_stack else take(names[0], None, is_embedding(module))
+            )
+
+    whole = {plain_key(key.removeprefix(_PREFIX)): tensor for key, tensor in tensors.items()}
+    if (foreign := whole.keys() - set(map(plain_key, model.state_dict()))) or not found:
         raise ValueError(
-            f"the adapter {folder} holds {first}, and only LoRA on this model's experts, routers, linear layers and "
-            f"embeddings can be loaded{remedy}"
+            f"the adapter {folder} holds {min(foreign or whole, default='no tensor')}, and only LoRA on this model's "
+            "experts, routers, linear layers and embeddings can be loaded"
         )
-    return found
+    return StoredAdapter(found, whole)
+
+
+def trained_on(folder: Path) -> str | None:
+    """The `quantize` with which an adapter's base was loaded. PEFT's config has no place for it."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "pt") as file:  # `read` reports damage
+        return (file.metadata() or {}).get("quantize")
+    return None
 
 
 def with_prefixes(key: str, prefixes: dict[str, str]) -> str:
-    """`prefixes` are new ones by old ones."""
+    """Replaces the start of `key`, if it is among the `prefixes`, which map old ones to new ones."""
     return next((new + key.removeprefix(old) for old, new in prefixes.items() if key.startswith(old)), key)
 
 
@@ -132,7 +203,7 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def _keys(stem: str, embedding: bool = False) -> list[str]:
-    """Of A and B."""
+    """The keys of a layer's A and B."""
     return [_PREFIX + (f"{stem}.lora_embedding_{name}" if embedding else f"{stem}.lora_{name}.weight") for name in "AB"]
 
 
@@ -167,7 +238,7 @@ def _is_target(config: dict[str, Any], key: str) -> bool:
 
 
 def _oriented(experts: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Between our factors and PEFT's, either way. It takes [E, in, out] for [E, out, in] unless the module says so."""
+    """Turns our factors into PEFT's, or back. It takes [E, in, out] for [E, out, in] unless the module says so."""
     assert isinstance(experts, Experts)
     return (a, b) if experts.config.transposed == getattr(experts, "is_transposed", False) else (b.mT, a.mT)
 

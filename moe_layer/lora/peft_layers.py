@@ -51,7 +51,10 @@ def adapted_layers(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
 
 
 def adapt_layers(model: nn.Module, names: list[str], *, rank: int, alpha: float, dropout: float) -> None:
-    """Freezes the rest. The factors have values even on the meta device, where no loader would fill them."""
+    """Gives the named layers LoRA, and freezes the rest.
+
+    The factors have values even on the meta device, where no loader would fill them.
+    """
     if importlib.util.find_spec("peft") is None:
         raise ValueError("LoRA on linear layers needs PEFT: run `pip install peft`")
     import peft
@@ -62,6 +65,7 @@ def adapt_layers(model: nn.Module, names: list[str], *, rank: int, alpha: float,
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # it warns of merging, where our exports untie
         peft.inject_adapter_in_model(config, model)
+    model.adapted_by_add_lora = True  # type: ignore[assignment]
     for _, layer, adapter in adapted_layers(model):
         weight = layer.base_layer.weight
         device = "cpu" if weight.is_meta else weight.device

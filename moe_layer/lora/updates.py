@@ -2,15 +2,27 @@
 
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_layer.lora.peft_layers import adapted_layers
 from moe_layer.nn.experts import Experts
-from moe_layer.nn.lora import RouterLora
+from moe_layer.nn.lora import ExpertLora, RouterLora
+
+
+class Factors(NamedTuple):
+    """The values of a weight's scale · B · A."""
+
+    a: Tensor  # [rank, in] or [E, rank, in]
+    b: Tensor  # [out, rank] or [E, out, rank]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[-1]
 
 
 class Update(NamedTuple):
-    """A weight's scale · B · A."""
+    """Where a model holds a weight's scale · B · A."""
 
     a: str  # the state-dict key of A, [rank, in] or [E, rank, in]
     b: str  # and of B, [out, rank] or [E, out, rank]
@@ -20,12 +32,12 @@ class Update(NamedTuple):
 
     @property
     def starts_at_zero(self) -> str:
-        """The key of that factor."""
+        """The key of the factor that is zero until it trains."""
         return self.a if ".lora_embedding_A." in self.a else self.b
 
 
 def find_updates(model: nn.Module) -> dict[str, Update]:
-    """By the key that the weight has in the model without adapters. Empty unless the experts have an adapter."""
+    """Every plain LoRA of the model, by the key that its weight has in the model without adapters."""
     updates = {}
     for name, experts in model.named_modules():
         if isinstance(experts, Experts) and (lora := experts.lora) is not None:
@@ -33,8 +45,6 @@ def find_updates(model: nn.Module) -> dict[str, Update]:
                 a, b = (f"{name}.lora.{stem}_{factor}" for factor in "ab")
                 scale = lora.alpha / lora.rank
                 updates[f"{name}.{weight}"] = Update(a, b, lora.rank, scale, experts.config.transposed)
-    if not updates:
-        return updates
     for name, module in model.named_modules():
         if isinstance(module, RouterLora):
             key = f"{name.removesuffix('lora')}weight"
@@ -44,6 +54,11 @@ def find_updates(model: nn.Module) -> dict[str, Update]:
         a, b = (f"{name}.lora_embedding_{f}.{adapter}" if embeds else f"{name}.lora_{f}.{adapter}.weight" for f in "AB")
         updates[f"{name}.weight"] = Update(a, b, layer.r[adapter], layer.scaling[adapter], embeds)
     return updates
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Whether experts or routers have adapters, of which PEFT knows nothing."""
+    return any(isinstance(module, ExpertLora | RouterLora) for module in model.modules())
 
 
 def factor_keys(updates: dict[str, Update]) -> list[str]:

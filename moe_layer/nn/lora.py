@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_layer.core.precision import accumulation_dtype
-from moe_layer.core.types import Activation, Adapter
+from moe_layer.core.types import Adapter
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.placement import Placement
 
@@ -39,7 +39,7 @@ class ExpertLora(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(config.num_experts, *shape, device=device, dtype=dtype))
 
-        self.up_a, self.up_b = parameter(rank, H), parameter(2 * I if Activation(config.activation).gated else I, rank)
+        self.up_a, self.up_b = parameter(rank, H), parameter(config.up_width, rank)
         self.down_a, self.down_b = parameter(rank, I), parameter(H, rank)
         self.reset_parameters()
 

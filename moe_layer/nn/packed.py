@@ -19,17 +19,17 @@ def packed_experts(model: nn.Module) -> dict[str, Experts]:
 def matrix_shape(experts: Experts, name: str) -> tuple[int, int]:
     """The outputs and inputs of one of its `matrix_names`."""
     H, I = experts.config.hidden_size, experts.config.intermediate_size
-    return (H, I) if name == "down_proj" else (I if experts.config.activation == "relu2" else 2 * I, H)
+    return (H, I) if name == "down_proj" else (experts.config.up_width, H)
 
 
 def plain_shape(experts: Experts, name: str) -> tuple[int, ...]:
-    """That of a matrix when it is not packed."""
+    """The shape that one of its `matrix_names` has when it is not packed."""
     shape = matrix_shape(experts, name)
     return experts.config.num_experts, *(shape[::-1] if experts.config.transposed else shape)
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
-    """That of the weights which are not packed."""
+    """The dtype of the weights that are not packed."""
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
@@ -37,7 +37,10 @@ def refuse_training_everything(model: nn.Module, args: object) -> None:
     """A forward pre-hook. Whoever has frozen nothing means the experts to train too."""
     plain = (parameter for parameter in model.parameters() if parameter.is_floating_point())
     if model.training and torch.is_grad_enabled() and all(parameter.requires_grad for parameter in plain):
-        raise ValueError("quantised experts cannot train themselves: give them adapters, with lora= or add_lora")
+        raise ValueError(
+            "quantised experts cannot train themselves: give them adapters, with lora= or add_lora, or load them with "
+            "dequantize=True"
+        )
 
 
 def pack_experts(model: nn.Module, format: str) -> None:

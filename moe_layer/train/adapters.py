@@ -5,13 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from moe_layer import hf
+from moe_layer.hf.weights.digest import digest_of_frozen
 from moe_layer.hf.weights.writer import DROPPABLE
 from moe_layer.lora import load_adapter
+from moe_layer.parallel.checkpoint.reader import CheckpointReader
 from moe_layer.train.checkpoint import state as checkpoints
 from moe_layer.train.engines.engine import Engine, build_engine
 from moe_layer.train.launch.world import World
-from moe_layer.train.models.lora import MOVED_REMEDY, Adapted, LoraPlan, new_settings
-from moe_layer.train.models.lora_base import digest_of_frozen
+from moe_layer.train.models.lora import MOVED_REMEDY, Adapted, LoraPlan, layers_to_adapt, new_settings
+from moe_layer.train.models.lora_base import adapted_in
 from moe_layer.train.models.source import stock_config
 
 
@@ -22,13 +24,15 @@ def start_with_adapters(
     job, checkpoint = plan.job, plan.plain.checkpoint
     source = Adapted(plan.plain.config, plan.plain.moe, plan.base, {}, job, plan.quantize)
     if plan.earlier is not None:
-        source = replace(source, settings=plan.earlier["settings"])
+        assert checkpoint is not None
+        settings, layers = plan.earlier["settings"], adapted_in(CheckpointReader(checkpoint).tensors)
     else:
         if plan.owns_base:
             _write_base(plan, world, tokenizer)
             source = replace(source, config=stock_config(str(plan.base), None))
-        source = replace(source, settings=new_settings(job.lora, source))
-    engine = build_engine(source, job, world)
+        settings = new_settings(job.lora, source)
+        layers = layers_to_adapt(source, settings["modules"])
+    engine = build_engine(replace(source, settings=settings | {"modules": layers}), job, world)
     digest = digest_of_frozen(engine.model)
 
     if plan.earlier is not None:
@@ -45,7 +49,7 @@ def start_with_adapters(
     if job.lora.adapter is not None and plan.earlier is None:
         load_adapter(engine.model, job.lora.adapter)
         engine.adopt_weights()
-    entry = {"base": None if plan.owns_base else plan.base, "digest": digest, "settings": source.settings}
+    entry = {"base": None if plan.owns_base else plan.base, "digest": digest, "settings": settings}
     entry |= {"base": None, "random_seed": plan.base} if isinstance(plan.base, int) else {}
     return engine, entry | ({} if plan.quantize is None else {"quantize": plan.quantize})
 

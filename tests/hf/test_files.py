@@ -28,7 +28,7 @@ def test_we_write_what_transformers_writes_and_read_both_its_layouts(family, tmp
     stock = build(family)
     stock.save_pretrained(tmp_path / "published", max_shard_size="200KB")
     stock.save_pretrained(tmp_path / "stacked", save_original_format=False)
-    for layout in ("published", "stacked"):
+    for layout in ("stacked", "published"):
         model = hf.from_pretrained(tmp_path / layout)
         assert not model.training
         assert len(list(moe_layers(model))) == 2
@@ -81,7 +81,8 @@ def test_ties_dtype_tokenizer_and_generation_settings_survive(tmp_path):
     hf.save_pretrained(model, tmp_path / "out", dtype=torch.bfloat16)
     dtypes = {key: tensor.dtype for key, tensor in stored(tmp_path / "out").items()}
     assert "lm_head.weight" not in dtypes
-    assert all(dtype == (torch.float32 if "e_score" in key else torch.bfloat16) for key, dtype in dtypes.items())
+    kept_in_fp32 = ("e_score_correction_bias", "mlp.gate.weight")
+    assert dtypes == {key: torch.float32 if key.endswith(kept_in_fp32) else torch.bfloat16 for key in dtypes}
     for reloaded in (AutoModelForCausalLM.from_pretrained(tmp_path / "out"), hf.from_pretrained(tmp_path / "out")):
         assert reloaded.dtype == torch.bfloat16
         assert reloaded.generation_config.max_new_tokens == 7

@@ -1,5 +1,7 @@
 """Swapping, loading, upcycling and saving on several ranks."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,13 +56,14 @@ def test_every_family_matches_stock_at_ep_2(name, at_ep_2):
 
 
 def _load_and_save(folder):
-    read, counts = loading.WeightFiles.read, {}
+    read, counts, lock = loading.WeightFiles.values, {}, threading.Lock()
 
-    def counted(self, piece, box, *, into):
-        counts[ep_size] += box.volume * (".experts." in piece.key)
-        read(self, piece, box, into=into)
+    def counted(self, piece, box, **options):
+        with lock:
+            counts[ep_size] += box.volume * (".experts." in piece.key)
+        return read(self, piece, box, **options)
 
-    loading.WeightFiles.read = counted
+    loading.WeightFiles.values = counted
     for family in ("mixtral", "gpt_oss"):
         for ep_size in (1, 2):
             counts[ep_size] = 0

@@ -220,8 +220,10 @@ def load_adapt_and_save(folder):
     fresh = logits(model)
     save_adapter(as_if_trained(model), folder / "adapter")
     hf.save_pretrained(model, folder / "merged")
-    with pytest.raises(ValueError, match="not yet sharded"):
-        load_adapter(hf.from_pretrained(folder / "base", ep_size=2), folder / "adapter")
+    again = load_adapter(hf.from_pretrained(folder / "base", ep_size=2), folder / "adapter")
+    assert relative_error(logits(again), logits(model)) < 1e-6
+    with pytest.raises(ValueError, match="lm_head lies outside the decoder layers"):
+        add_lora(hf.from_pretrained(folder / "base", ep_size=2), modules=["lm_head"])
     return fresh, logits(model)
 
 

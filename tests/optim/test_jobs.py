@@ -96,7 +96,7 @@ def base(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("ep", "kind"), [(None, AdamW), (None, Muon)])
+@pytest.mark.parametrize(("ep", "kind"), [(None, AdamW), (None, Muon), (2, AdamW)])
 def test_trainer_takes_them_and_resumes_a_bf16_model_bit_for_bit(base, tmp_path, ep, kind):
     assert run_ranks(whole_and_resumed, ep or 1, base, tmp_path, ep, kind, init_group=bool(ep))[0] == {4}
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_layer.cli import main
 from moe_layer.train.data import DataConfig, load_tokenizer
+from tests.quantised.published import FORMATS
 from tests.quantised.test_training import source
 from tests.tiers import slow_but
 from tests.train.jobs import Job, needs_deepspeed
@@ -50,7 +51,7 @@ def test_a_run_resumes_in_another_layout_and_exports_what_it_trained(tmp_path, f
     for model in (merged, peft.PeftModel.from_pretrained(stock, export(job, "adapter", "--adapter"))):
         assert job.metric("eval_loss")[-1] == pytest.approx(plain_loss(model.eval(), data.held_out()).item(), rel=1e-5)
     assert job.metric("eval_loss")[-1] < 0.98 * before
-    assert AutoModelForCausalLM.from_pretrained(export(job, "default")).dtype == torch.bfloat16
+    assert AutoModelForCausalLM.from_pretrained(export(job, "default")).dtype == torch.float32
 
 
 @pytest.mark.slow
@@ -72,6 +73,17 @@ def test_one_changed_code_in_the_base_is_noticed(tmp_path):
     assert "are not those that" in job.error()
 
 
-def test_a_job_without_adapters_is_refused(tmp_path):
-    job, _ = job_on(tmp_path, "fp8")
+@pytest.mark.parametrize("format", slow_but(FORMATS, "mxfp4"))
+def test_a_job_without_adapters_widens_the_base_and_exports_plain_weights(tmp_path, format):
+    job, stock = job_on(tmp_path, format, "train.eval_every=3", "optimizer.lr=0.002", "parallel.ep=2")
+    assert "was widened as it loaded" in job.run(ranks=2)[0].output
+    data = data_of(job)
+    assert job.metric("loss")[0] == pytest.approx(plain_loss(stock, data.batch(1)).item(), rel=1e-5)
+    trained = AutoModelForCausalLM.from_pretrained(export(job, "out")).eval()
+    assert job.metric("eval_loss")[-1] == pytest.approx(plain_loss(trained, data.held_out()).item(), rel=1e-5)
+    assert not any(torch.equal(tensor, stock.state_dict()[key]) for key, tensor in trained.state_dict().items())
+
+
+def test_packing_the_experts_needs_adapters(tmp_path):
+    job, _ = job_on(tmp_path, "nf4")
     assert "quantised weights cannot train themselves" in job.error()

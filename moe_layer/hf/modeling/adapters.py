@@ -1,9 +1,11 @@
-"""Stops a LoRA run whose targets name the experts' projections but miss the experts.
+"""PEFT's configs on a swapped model: a sharded one gets our adapters, and targets that miss the experts are refused.
 
 Experts are stacked in two tensors, so there is no `gate_proj` module for PEFT to find. It translates the usual
 names for some families. For the others it adapts whatever else matches, and says nothing.
 """
 
+import dataclasses
+import math
 import re
 import weakref
 from typing import Any
@@ -11,13 +13,71 @@ from typing import Any
 import torch
 from torch import nn
 
+from moe_layer.lora import add_lora
+from moe_layer.lora.targets import ALL_LINEAR, find_targets
 from moe_layer.nn.experts import routed_experts
+from moe_layer.nn.router import Router
 from moe_layer.parallel.fsdp import unsharded_additions
 
 _USUAL_NAMES = {
     "gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj", "w1", "w3", "input_linear"),
     "down_proj": ("down_proj", "w2", "output_linear"),
 }
+# The fields of a LoraConfig that `add_lora_as_in` serves, or that change nothing.
+_UNDERSTOOD = {
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+}
+_UNDERSTOOD |= {"layers_to_transform", "layers_pattern", "task_type", "base_model_name_or_path", "revision"}
+_UNDERSTOOD |= {"inference_mode", "peft_version", "auto_mapping", "runtime_config"}
+
+
+def add_lora_as_in(model: Any, config: Any) -> Any:
+    """Gives a sharded or quantised model the adapters of a PEFT `LoraConfig`, and returns it.
+
+    The model then saves its adapter alone, as a `PeftModel` does.
+    """
+    import peft
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if type(config) is not peft.LoraConfig:
+        raise ValueError(
+            f"a sharded or quantised model takes a LoraConfig as peft_config, not a {type(config).__name__}"
+        )
+    usual = peft.LoraConfig()
+    for name in {field.name for field in dataclasses.fields(usual)} - _UNDERSTOOD:
+        if (value := getattr(config, name)) != getattr(usual, name) and (value or getattr(usual, name)):
+            raise ValueError(f"a sharded or quantised model takes only plain LoRA: leave {name} out of its peft_config")
+    if config.target_modules is None and not config.target_parameters:
+        config = dataclasses.replace(config, target_modules=["q_proj", "v_proj"])
+    parameters = tuple(f".{name}" for name in config.target_parameters or ())
+
+    def is_target(name: str) -> bool:
+        return bool(config.target_modules and check_target_module_exists(config, name))
+
+    if config.target_modules == ALL_LINEAR:  # which for PEFT includes the experts
+        config, named = dataclasses.replace(config, target_modules=".*"), find_targets(model, [ALL_LINEAR]).layers
+    else:
+        named = [name for name, each in model.named_modules() if isinstance(each, nn.Linear | nn.Embedding | Router)]
+    modules = [name for name in named if is_target(name) or f".{name}.weight".endswith(parameters)]
+    adapted = {
+        f".{stack}.{matrix}".endswith(parameters) or any(is_target(f"{stack}.0.{name}") for name in _USUAL_NAMES[kind])
+        for stack, experts in routed_experts(model)
+        for matrix, kind in zip(experts.matrix_names, _USUAL_NAMES, strict=True)
+    }
+    if len(adapted) > 1:
+        raise ValueError(
+            "sharded or quantised experts get adapters on all their projections and in every layer, or on none"
+        )
+    alpha = config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1)
+    add_lora(model, config.r, alpha=alpha, dropout=config.lora_dropout, modules=modules, experts=adapted.pop())
+    model.saves_adapter_alone = True
+    return model
 
 
 def watch_adapters(model: Any) -> None:
@@ -56,7 +116,7 @@ def _check_targets(model: Any, adapter: Any) -> None:
     ours = [experts.lora for experts in stacks.values() if experts.lora is not None]
     if ours and not any(parameter.requires_grad for lora in ours for parameter in lora.parameters()):
         raise ValueError("PEFT has frozen the experts' adapters: call get_peft_model first, and add_lora on its result")
-    if ours:
+    if ours or getattr(model, "adapted_by_add_lora", False):
         return
     targets = getattr(adapter, "target_modules", None) or ()
     trained = [name for name, p in model.named_parameters() if p.requires_grad and ".experts." in name]

@@ -1,75 +1,220 @@
-"""How `Trainer` saves and restores a model that is sharded or has adapters."""
+"""How `Trainer` saves and restores a model with our experts."""
 
+import os
+import uuid
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from moe_layer.hf.trainers import state
+from moe_layer.hf.trainers.agreement import OF_THE_OPTIMIZER, fixed_settings, require_agreement
+from moe_layer.hf.weights.digest import digest_of_frozen
+from moe_layer.hf.weights.filling import load_saved_weights
+from moe_layer.hf.weights.origin import folder_of_tokenizer
 from moe_layer.hf.weights.saving import TrainedModel
-from moe_layer.lora.peft_layers import is_peft_model
+from moe_layer.hf.weights.tokenizer_files import write_tokenizer
+from moe_layer.lora.files import AdapterExport
+from moe_layer.lora.peft_layers import is_peft_model, unwrapped
 from moe_layer.lora.updates import find_updates
 from moe_layer.parallel.placement import is_split
+from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group, rank
 
 
 class SavingTrainer(Trainer):
     moe_drop: Collection[str] = ()  # the `drop` of `hf.save_pretrained`, for what the trainer saves
+    moe_allow_changes: Collection[str] = ()  # the settings that may differ from those of a checkpoint that is resumed
+
+    _adapter: AdapterExport | None = None  # what a checkpoint holds in the place of the merged weights
+    _frozen_digest: str | None = None
+    _resumed: state.StoredState | None = None
 
     def check_savable(self) -> None:
         """Raises now if the model could not be saved after training."""
-        if self._needs_our_files():
+        self._adapter = self._frozen_digest = None
+        if is_split(self.model) and self.args.save_strategy != "no":
+            _require_shared(Path(self.args.output_dir))
+        if not self._is_saved_by_us():
+            if is_peft_model(self.model) and "save_pretrained" in vars(self.model):  # which includes the experts
+                self._checked(lambda: AdapterExport(self.model))
+            return
+        if find_updates(self.model):
             try:
-                TrainedModel(self.model, self.moe_drop)
-            except ValueError as error:
-                remedy = ". Under Trainer, drop is set as trainer.moe_drop = [...]" if "drop=" in str(error) else ""
-                raise ValueError(f"this model could not be saved after training: {error}{remedy}") from error
+                self._adapter = self._checked(lambda: AdapterExport(self.model, self.moe_drop))
+            except ValueError:
+                if self._saves_adapter_alone():
+                    raise
+        trained = self._checked(self._trained_model)
+        if self.args.should_save:
+            trained.warn_unless_published(", as trainer.moe_drop = [...]")
 
-    def _needs_our_files(self) -> bool:
-        """An unsharded `PeftModel` saves and restores the experts' adapters with its own."""
-        return is_split(self.model) or (bool(find_updates(self.model)) and not is_peft_model(self.model))
+    def _checked(self, build: Any) -> Any:
+        try:
+            return build()
+        except ValueError as error:
+            remedy = ". Under Trainer, drop is set as trainer.moe_drop = [...]" if "drop=" in str(error) else ""
+            raise ValueError(f"this model could not be saved after training: {error}{remedy}") from error
+
+    def _is_saved_by_us(self) -> bool:
+        """False where PEFT saves its adapter, or where `Trainer`'s own FSDP or DeepSpeed has to gather the weights."""
+        model = self.model
+        if not isinstance(unwrapped(model), PreTrainedModel):
+            return False
+        if is_split(model):
+            return True
+        is_pefts = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+        return not is_pefts and (bool(find_updates(model)) or not self._has_engine_of_its_own())
+
+    def _has_engine_of_its_own(self) -> bool:
+        """Such an engine has checkpoints of its own too."""
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.parallelism_config is not None
+
+    def _saves_adapter_alone(self) -> bool:
+        return getattr(self.model, "saves_adapter_alone", False)
+
+    def _trained_model(self) -> TrainedModel:
+        return TrainedModel(self.model, self.moe_drop, together=is_split(self.model), or_native=True)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self._needs_our_files():
+        if not self._is_saved_by_us():
             return super().save_model(output_dir, _internal_call)
-        folder, writes = Path(output_dir or self.args.output_dir), self.args.should_save
+        folder = Path(output_dir or self.args.output_dir)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        TrainedModel(self.model, self.moe_drop).save(folder, tokenizer)
-        if writes:
+        if is_split(self.model) or self.args.should_save:
+            if not self._saves_adapter_alone() and not (_internal_call and find_updates(self.model)):
+                self._trained_model().save(folder, tokenizer)
+            elif self._adapter is not None or not _internal_call:  # otherwise the state alone holds what trains
+                (self._adapter or AdapterExport(self.model, self.moe_drop)).save(folder)
+                if self.args.should_save:
+                    write_tokenizer(folder, tokenizer, folder_of_tokenizer(unwrapped(self.model)))
+        if self.args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        will_be_loaded = not self.args.save_only_model or self.args.load_best_model_at_end
-        if _internal_call and will_be_loaded and not self.is_deepspeed_enabled:
-            state.save_weights(folder, self.model, writes)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not self._loads_our_weights(resume_from_checkpoint):
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        state.load_weights(Path(resume_from_checkpoint), self.model)
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Older checkpoints are deleted only when this one is whole."""
+        args, sharded = self.args, is_split(self.model)
+        holds_all = not find_updates(self.model) or self._adapter is not None or not self._is_saved_by_us()
+        if self._has_engine_of_its_own() or (args.save_only_model and holds_all and not args.load_best_model_at_end):
+            return super()._save_checkpoint(model, trial)
+        run_folder = self._get_output_dir(trial=trial)
+        folder = Path(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        if args.should_save:
+            (folder / state.FOLDER).mkdir(parents=True, exist_ok=True)  # while it is empty, nothing resumes from here
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            args.save_total_limit = limit
+        manifest = {"step": self.state.global_step, "fixed": fixed_settings(self), "digest": self._digest()}
+        self.accelerator.wait_for_everyone()  # each rank has written its random state
+        if sharded or args.should_save:
+            state.save(folder, self.model, self.optimizer if sharded and not args.save_only_model else None, manifest)
+        if args.should_save:
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(run_folder, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
 
-    def _load_best_model(self) -> None:
-        if not self._loads_our_weights(self.state.best_model_checkpoint):
-            return super()._load_best_model()
-        state.load_weights(Path(self.state.best_model_checkpoint), self.model)
-
-    def _loads_our_weights(self, checkpoint: str) -> bool:
-        return is_split(self.model) or state.has_weights(Path(checkpoint))
+    def _digest(self) -> str:
+        if self._frozen_digest is None:
+            self._frozen_digest = digest_of_frozen(self.model, together=is_split(self.model))
+        return self._frozen_digest
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not is_split(self.model):
             return super()._save_optimizer_and_scheduler(output_dir)
-        state.save_optimizer(Path(output_dir), self.model, self.optimizer, self.args.should_save)
-        if self.args.should_save:
+        if self.args.should_save:  # the optimizer goes into our state
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        checkpoint, self._resumed = Path(resume_from_checkpoint), None
+        if self._has_engine_of_its_own() or not self._load_weights(checkpoint, resuming=True):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()  # the last checkpoint may be the best, and still being written
+        if self._has_engine_of_its_own() or not self._load_weights(
+            Path(self.state.best_model_checkpoint), resuming=False
+        ):
+            super()._load_best_model()
+
+    def _load_weights(self, checkpoint: Path, *, resuming: bool) -> bool:
+        """False leaves a checkpoint without our state to `Trainer`."""
+        model, sharded = self.model, is_split(self.model)
+        if not (checkpoint / state.FOLDER).is_dir():
+            if sharded or (self._is_saved_by_us() and find_updates(model)):
+                raise ValueError(_no_state(checkpoint))
+            if self._is_saved_by_us():  # Trainer would skip the experts that are stored one by one
+                load_saved_weights(unwrapped(model), checkpoint)
+            return self._is_saved_by_us()
+        digest = self._digest()
+        with failing_together(sharded, host_group() if sharded else None):
+            stored = state.StoredState(checkpoint)
+            if resuming:
+                self._resumed = stored
+                if self.args.should_save:
+                    stored.check_trainers_files()
+                require_agreement(
+                    checkpoint, stored.manifest.get("fixed", {}), fixed_settings(self), self.moe_allow_changes
+                )
+            if stored.manifest.get("digest", digest) != digest:
+                raise ValueError(
+                    f"this model's frozen weights are not those that {checkpoint} was trained on: load it from the "
+                    "same base, and with the same quantize and lora, as that run did"
+                )
+        stored.load_weights(model)
+        return True
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not self._loads_our_weights(checkpoint):
+        if checkpoint is None or self._has_engine_of_its_own():
             return super()._load_optimizer_and_scheduler(checkpoint)
-        if not is_split(self.model) and not state.has_optimizer(Path(checkpoint)):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        state.load_optimizer(Path(checkpoint), self.model, self.optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        stored, self._resumed = self._resumed, None
+        typed = [dict(group) for group in self.optimizer.param_groups]
+        if stored is not None and stored.optimizer is not None:
+            stored.load_optimizer(self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        elif is_split(self.model):
+            raise ValueError(_no_state(Path(checkpoint)))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        self._apply_allowed_changes(typed)
+
+    def _apply_allowed_changes(self, typed: list[dict[str, Any]]) -> None:
+        """Loading has replaced the optimizer's settings with the checkpoint's."""
+        keys = {key for name, key in OF_THE_OPTIMIZER.items() if name in self.moe_allow_changes}
+        for number, (group, own) in enumerate(zip(self.optimizer.param_groups, typed, strict=True)):
+            if "initial_lr" in keys and group.get("initial_lr"):
+                group["lr"] *= own["initial_lr"] / group["initial_lr"]
+                self.lr_scheduler.base_lrs[number] = own["initial_lr"]
+            group.update({key: own[key] for key in keys & own.keys()})
+
+
+def _no_state(checkpoint: Path) -> str:
+    return (
+        f"this model cannot resume from {checkpoint}, which lacks its part of {state.FOLDER}: it was saved with "
+        "save_only_model, or by a model that was not sharded or adapted as this one is. Start a new run from its "
+        "weights with hf.from_pretrained"
+    )
+
+
+def _require_shared(folder: Path) -> None:
+    """Raises unless every rank sees `folder`, so that the job fails now and not at its first checkpoint."""
+    probe = folder / f".probe-{from_every_rank(uuid.uuid4().hex)[0]}"
+    with failing_together():
+        if rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+    seen = from_every_rank(folder.is_dir() and probe.name in os.listdir(folder))  # listing refreshes a network cache
+    if rank() == 0:
+        probe.unlink()
+    if not all(seen):
+        raise ValueError(
+            f"rank {seen.index(False)} does not see what rank 0 writes to {folder}: the checkpoints of a sharded model "
+            "need an output_dir that all nodes share"
+        )

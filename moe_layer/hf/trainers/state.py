@@ -1,163 +1,168 @@
-"""What a `Trainer` checkpoint holds to resume a sharded or adapted model, in any layout. See docs/trainers.md.
+"""What a `Trainer` checkpoint holds to resume one of our models in any layout. docs/trainers.md has the format.
 
-A record is a flat dict. Each rank writes its parts of the sharded tensors to a safetensors file of its own, and the
-rest, which is the same on all ranks, goes into one file that is read with `weights_only=True`.
+It is a checkpoint like those of `train.py`, in a folder of its own beside `Trainer`'s files.
 """
 
-import json
-from collections.abc import Callable
+import uuid
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moe_layer.core.boxes import Box
+from moe_layer.hf.trainers.first_format import FirstFormat
+from moe_layer.optim.optimizer import RuleOptimizer
 from moe_layer.parallel import global_state_dict, local_part
+from moe_layer.parallel.checkpoint.manifest import FORMAT, WEIGHTS, check_files, sha256
+from moe_layer.parallel.checkpoint.reader import CheckpointReader
+from moe_layer.parallel.checkpoint.writer import CheckpointWriter, first_failure, write_manifest
 from moe_layer.parallel.placement import is_split
-from moe_layer.parallel.ranks import failing_together, rank
+from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group
 
-FORMAT = 1
-_FOLDER = "moe_layer_state"
-
-
-def has_weights(checkpoint: Path) -> bool:
-    return _index(checkpoint, "weights").is_file()
+FOLDER = "moe_layer_state"
+_OPTIMIZER = "optimizer."
+_REPLICATED = "replicated.pt"  # the optimizer's groups, and the part of its state that is the same on every rank
+_TRAINERS_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json")
 
 
-def has_optimizer(checkpoint: Path) -> bool:
-    return _index(checkpoint, "optimizer").is_file()
+class Record(Protocol):
+    """Stored tensors by key: a model's, or the sharded ones of an optimizer."""
+
+    likes: dict[str, Tensor]  # on the meta device
+    replicated: dict[str, Any]
+
+    def fill(self, key: str, values: Tensor, box: Box) -> None: ...
 
 
-def save_weights(checkpoint: Path, model: nn.Module, writes_index: bool) -> None:
-    weights = _changing_tensors(model)
-    with failing_together(is_split(model)):
-        _save(checkpoint, "weights", weights, writes_index)
+def save(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None, manifest: dict[str, Any]) -> None:
+    """Call it after `Trainer` has written its files: on all ranks of a sharded model, else on those that save."""
+    folder, together = checkpoint / FOLDER, is_split(model)
+    entries = {} if optimizer is None else _optimizer_entries(model, optimizer)
+    tensors = {WEIGHTS + key: tensor for key, tensor in changing_tensors(model).items()}
+    tensors |= {_OPTIMIZER + key: entries.pop(key) for key in list(entries) if isinstance(entries[key], DTensor)}
+    stamp = from_every_rank(uuid.uuid4().hex[:8], host_group())[0] if together else uuid.uuid4().hex[:8]
+
+    def finish() -> None:
+        if entries:
+            torch.save(entries, folder / _REPLICATED)
+        theirs = [path for path in checkpoint.iterdir() if any(fnmatch(path.name, name) for name in _TRAINERS_FILES)]
+        files = {path.name: sha256(path) for path in sorted(theirs)}
+        write_manifest(folder, {"format": FORMAT, "stamp": stamp, **manifest, "files": files})
+        CheckpointReader(folder)  # finds a shard that went to another disk
+
+    try:
+        writer, group = CheckpointWriter(folder, stamp, finish), host_group() if together else None
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not together)
+    except dcp.CheckpointException as error:
+        raise OSError(f"cannot save {checkpoint}; earlier checkpoints are intact: {first_failure(error)}") from error
 
 
-@torch.no_grad()
-def load_weights(checkpoint: Path, model: nn.Module) -> None:
-    weights = _changing_tensors(model)
-    with failing_together(is_split(model)):
-        record = _Record(checkpoint, "weights")
-        if differing := weights.keys() ^ record.keys:
-            raise ValueError(f"{checkpoint} is of another model: only one of the two trains {min(differing)}")
-        record.fill(weights)
+class StoredState:
+    """The state in a checkpoint. Opening it checks all but the tensors' bytes, which are checked on reading."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint, folder = checkpoint, checkpoint / FOLDER
+        self.manifest: dict[str, Any] = {}  # format 1 has none
+        self.weights: Record
+        self.optimizer: Record | None
+        if FirstFormat.is_in(folder, "weights"):
+            self.weights = FirstFormat(folder, "weights")
+            self.optimizer = FirstFormat(folder, "optimizer") if FirstFormat.is_in(folder, "optimizer") else None
+            return
+        reader = CheckpointReader(folder)
+        self.manifest, self.weights, self.optimizer = reader.manifest, _Prefixed(reader, WEIGHTS, {}), None
+        if (folder / _REPLICATED).is_file():
+            replicated = torch.load(folder / _REPLICATED, map_location="cpu", weights_only=True)
+            self.optimizer = _Prefixed(reader, _OPTIMIZER, replicated)
+
+    def check_trainers_files(self) -> None:
+        check_files(self.checkpoint, self.manifest.get("files", {}))
+
+    @torch.no_grad()
+    def load_weights(self, model: nn.Module) -> None:
+        weights = changing_tensors(model)
+        with failing_together(is_split(model), host_group() if is_split(model) else None):
+            if differing := weights.keys() ^ self.weights.likes.keys():
+                raise ValueError(f"{self.checkpoint} is of another model: only one of the two trains {min(differing)}")
+            self._fill(self.weights, weights)
+
+    @torch.no_grad()
+    def load_optimizer(self, model: nn.Module, optimizer: Optimizer) -> None:
+        record, parameters = self.optimizer, dict(model.named_parameters())
+        assert record is not None
+        number_of = {name: number for number, name in enumerate(_names(model, optimizer))}
+        entries = dict(record.replicated)
+        groups = [
+            group | {"params": [number_of.get(name) for name in group["params"]]} for group in entries.pop("groups")
+        ]
+        if [group["params"] for group in groups] != [
+            group["params"] for group in optimizer.state_dict()["param_groups"]
+        ]:
+            raise ValueError(f"the optimizer of {self.checkpoint} has other parameter groups than this one")
+
+        # Our optimizers lend their own state, which may lie on the host, so that there is no second copy of it.
+        if isinstance(optimizer, RuleOptimizer):
+            optimizer.named_state()
+        sharded = {}
+        for key, like in record.likes.items():
+            name, _, entry = key.rpartition(":")
+            own = optimizer.state.get(parameters[name], {}).get(entry)
+            sharded[key] = (
+                own
+                if own is not None and own.dtype == like.dtype
+                else torch.empty_like(parameters[name], dtype=like.dtype)
+            )
+        with failing_together(is_split(model), host_group() if is_split(model) else None):
+            self._fill(record, sharded)
+        state: dict[int, dict[str, Any]] = {}
+        for key, value in (entries | sharded).items():
+            name, _, entry = key.rpartition(":")
+            state.setdefault(number_of[name], {})[entry] = value
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    def _fill(self, record: Record, tensors: dict[str, Tensor]) -> None:
+        for key, tensor in tensors.items():
+            if (shape := record.likes[key].shape) != tensor.shape:
+                raise ValueError(f"{key} has shape {list(shape)} in {self.checkpoint}, and {list(tensor.shape)} here")
+        for key, tensor in tensors.items():
+            local, region = local_part(tensor)
+            record.fill(key, local, Box.at((axis.start for axis in region), local.shape))
 
 
-def save_optimizer(checkpoint: Path, model: nn.Module, optimizer: Optimizer, writes_index: bool) -> None:
+class _Prefixed:
+    """A `Record` of those tensors of a checkpoint whose keys start with `prefix`."""
+
+    def __init__(self, reader: CheckpointReader, prefix: str, replicated: dict[str, Any]) -> None:
+        self._reader, self._prefix, self.replicated = reader, prefix, replicated
+        self.likes = {key.removeprefix(prefix): reader.like(key) for key in reader.tensors if key.startswith(prefix)}
+
+    def fill(self, key: str, values: Tensor, box: Box) -> None:
+        self._reader.fill(values, self._prefix + key, box)
+
+
+def changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters that train, a tied one once, and the buffers."""
+    every, distinct = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_parameters())
+    left_out = {key for key, parameter in every.items() if not parameter.requires_grad or key not in distinct}
+    return {key: tensor for key, tensor in global_state_dict(model).items() if key not in left_out}
+
+
+def _optimizer_entries(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Its state as "PARAMETER:ENTRY", and its "groups", which list their parameters by name."""
     names, saved = _names(model, optimizer), optimizer.state_dict()
-    record: dict[str, Any] = {
-        "groups": [group | {"params": [names[number] for number in group["params"]]} for group in saved["param_groups"]]
+    groups = [group | {"params": [names[number] for number in group["params"]]} for group in saved["param_groups"]]
+    state = {
+        f"{names[number]}:{entry}": value for number, own in saved["state"].items() for entry, value in own.items()
     }
-    for number, entries in saved["state"].items():
-        record |= {f"{names[number]}:{entry}": value for entry, value in entries.items()}
-    with failing_together():
-        _save(checkpoint, "optimizer", record, writes_index)
-
-
-@torch.no_grad()
-def load_optimizer(checkpoint: Path, model: nn.Module, optimizer: Optimizer) -> None:
-    names, parameters = _names(model, optimizer), dict(model.named_parameters())
-    with failing_together(is_split(model)):
-        record = _Record(checkpoint, "optimizer")
-        groups = record.shared.pop("groups")
-        number_of = {name: number for number, name in enumerate(names)}
-        groups = [group | {"params": [number_of.get(name) for name in group["params"]]} for group in groups]
-        if [group["params"] for group in groups] != [g["params"] for g in optimizer.state_dict()["param_groups"]]:
-            raise ValueError(f"the optimizer of {checkpoint} has other parameter groups than this one")
-
-        sharded = {key: torch.empty_like(parameters[key.rpartition(":")[0]]) for key in record.shapes}
-        record.fill(sharded)
-    entries: dict[int, dict[str, Any]] = {}
-    for key, value in (record.shared | sharded).items():
-        name, _, entry = key.rpartition(":")
-        entries.setdefault(number_of[name], {})[entry] = value
-    optimizer.load_state_dict({"state": entries, "param_groups": groups})
-
-
-def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
-    tensors = global_state_dict(model)
-    frozen = {key for key, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad}
-    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    return {key: tensor for key, tensor in tensors.items() if key not in frozen and key not in tied}
+    return {"groups": groups, **state}
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    """Of the parameters, by their numbers in the optimizer's state dict."""
+    """The parameters' names, by their numbers in the optimizer's state dict."""
     name_of = {parameter: name for name, parameter in model.named_parameters()}
     return [name_of[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _index(checkpoint: Path, kind: str) -> Path:
-    return checkpoint / _FOLDER / f"{kind}.pt"
-
-
-def _save(checkpoint: Path, kind: str, record: dict[str, Any], writes_index: bool) -> None:
-    index = _index(checkpoint, kind)
-    sharded = {key: value for key, value in record.items() if isinstance(value, DTensor)}
-    ranks = dist.get_world_size() if sharded else 0
-    if sharded or writes_index:
-        index.parent.mkdir(parents=True, exist_ok=True)
-    if sharded:
-        parts = {key: local_part(tensor) for key, tensor in sharded.items()}
-        offsets = {key: [axis.start for axis in region] for key, (_, region) in parts.items()}
-        tensors = {key: local.contiguous() for key, (local, _) in parts.items()}
-        save_file(tensors, index.with_name(f"{kind}-{rank():05d}.safetensors"), {"offsets": json.dumps(offsets)})
-    if writes_index:
-        shared = {key: value for key, value in record.items() if key not in sharded}
-        shapes = {key: list(tensor.shape) for key, tensor in sharded.items()}
-        torch.save({"format": FORMAT, "ranks": ranks, "shapes": shapes, "shared": shared}, index)
-
-
-class _Record:
-    def __init__(self, checkpoint: Path, kind: str) -> None:
-        self.checkpoint, path = checkpoint, _index(checkpoint, kind)
-        if not path.is_file():
-            raise ValueError(
-                f"a sharded model cannot resume from {checkpoint}, which has no {_FOLDER}/{path.name}: it was saved "
-                "with save_only_model, or by an unsharded model. Start a new run from its weights with "
-                "hf.from_pretrained"
-            )
-        index = torch.load(path, map_location="cpu", weights_only=True)
-        if index["format"] > FORMAT:
-            raise ValueError(f"{path} has format {index['format']}, and this moe_layer reads up to {FORMAT}: upgrade")
-        self.shapes, self.shared = index["shapes"], index["shared"]
-        self.keys = self.shapes.keys() | self.shared.keys()
-        self.files = [path.with_name(f"{kind}-{peer:05d}.safetensors") for peer in range(index["ranks"])]
-
-    def fill(self, tensors: dict[str, Tensor]) -> None:
-        """Reads this rank's part of each. Files that are not there may be another node's, and not needed here."""
-        parts, seen = {}, {key: set[Box]() for key in tensors}
-        for key, tensor in tensors.items():
-            shape = self.shapes[key] if key in self.shapes else list(self.shared[key].shape)
-            if shape != list(tensor.shape):
-                raise ValueError(f"{key} has shape {shape} in {self.checkpoint}, and {list(tensor.shape)} here")
-            local, region = local_part(tensor)
-            parts[key] = local, Box.at((axis.start for axis in region), local.shape)
-
-        def take(key: str, held: Box, read: Callable[[Any], Tensor]) -> None:
-            local, box = parts[key]
-            if (overlap := held & box).volume > 0:
-                local[overlap.within(box)] = read(overlap.within(held))
-                seen[key].add(overlap)
-
-        for key in self.shared.keys() & tensors.keys():
-            take(key, Box.whole(self.shared[key].shape), self.shared[key].__getitem__)
-        for path in filter(Path.is_file, self.files):
-            try:
-                with safe_open(path, "pt") as file:
-                    for key, offsets in json.loads(file.metadata()["offsets"]).items():
-                        stored = file.get_slice(key)
-                        take(key, Box.at(offsets, stored.get_shape()), stored.__getitem__)
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged: {error}") from error
-        for key, (_, box) in parts.items():
-            if sum(overlap.volume for overlap in seen[key]) != box.volume:
-                missing = ", ".join(path.name for path in self.files if not path.is_file())
-                raise ValueError(f"{self.checkpoint} lacks a part of {key}. These files are missing: {missing}")

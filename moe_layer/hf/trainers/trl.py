@@ -9,12 +9,15 @@ from typing import Any
 from torch import nn
 
 from moe_layer.core.assignments import assigned
+from moe_layer.hf.modeling.adapters import add_lora_as_in
 from moe_layer.hf.trainers.reference import Reference
 from moe_layer.hf.trainers.trl_head import beside_ours
+from moe_layer.hf.weights.origin import check_engine_can_follow
 from moe_layer.hf.weights.saving import iter_weights
 from moe_layer.lora.peft_layers import is_peft_model
-from moe_layer.lora.updates import find_updates
+from moe_layer.lora.updates import find_updates, has_own_adapters
 from moe_layer.nn.layer import moe_layers
+from moe_layer.nn.packed import packed_experts
 from moe_layer.parallel import local_part
 from moe_layer.parallel.placement import is_split
 from moe_layer.parallel.ranks import from_every_rank
@@ -24,14 +27,21 @@ from moe_layer.parallel.ranks import from_every_rank
 def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterator[None]:
     """Surrounds the constructor of a trainer that `module` defines, which was `given` these arguments."""
     model = given["model"]
-    is_special = is_split(model) or bool(find_updates(model))
-    if is_special:
-        _check_arguments(model, given)
+    # PEFT can adapt neither sharded layers nor packed experts.
+    gets_our_adapters = given.get("peft_config") is not None and (is_split(model) or bool(packed_experts(model)))
+    has_our_adapters = has_own_adapters(model) or (bool(find_updates(model)) and not is_peft_model(model))
+    is_special = is_split(model) or gets_our_adapters or has_our_adapters
+    if given.get("peft_config") is not None and is_special and find_updates(model):
+        raise ValueError("peft_config cannot adapt a model that has adapters already: leave it out, or leave out lora=")
+    if getattr(given.get("args"), "use_vllm", False):
+        check_engine_can_follow(model)
     had_reference_adapter = "ref" in getattr(model, "peft_config", ())
     replaced: dict[str, Any] = {}
     if is_special and hasattr(module, "create_model_from_path"):
         # For its reference TRL would load the whole stock model on every rank.
         replaced["create_model_from_path"] = lambda *_, **__: Reference(model)
+    if gets_our_adapters:
+        replaced["get_peft_model"] = lambda _, config, **__: add_lora_as_in(model, config)
     if hasattr(module, "hash_module"):
         replaced["hash_module"] = _over_shards(module.hash_module)
     if hasattr(module, "add_fused_lm_head"):
@@ -41,6 +51,7 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
     silence_stock_aux_loss(trainer)
     if not is_special:
         return
+    _check_arguments(model, given)
     if is_peft_model(model) and getattr(trainer, "ref_model", False) is None:
         # TRL would switch PEFT's adapters for the reference, and leave the experts' on.
         if "ref" in model.peft_config and not had_reference_adapter:
@@ -64,11 +75,6 @@ def silence_stock_aux_loss(trainer: Any) -> None:
 
 
 def _check_arguments(model: Any, given: dict[str, Any]) -> None:
-    if given.get("peft_config") is not None:
-        raise ValueError(
-            "peft_config cannot adapt a model that is sharded or has adapters. Leave it out, and load the model with "
-            'hf.from_pretrained(name, ep_size=N, lora={"rank": 16, "modules": ["self_attn"]})'
-        )
     if any("lora" in name for name, _ in model.get_output_embeddings().named_parameters()):
         raise ValueError("TRL reads the head's weight directly and would never train its adapter: leave the head out")
     syncs = getattr(given.get("args"), "sync_ref_model", False) and given.get("ref_model") is None

@@ -1,20 +1,31 @@
 """Writes safetensors files a few megabytes at a time. Their library would need a file's tensors all at once."""
 
 import json
+import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+)
 from transformers.utils.hub import convert_file_size_to_int
 
 from moe_layer.core.boxes import Fetch
 from moe_layer.core.checks import require
+from moe_layer.core.files import PARTIAL
 from moe_layer.hf.weights.tensor_files import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 class Entry(NamedTuple):
@@ -23,10 +34,34 @@ class Entry(NamedTuple):
     key: str
     like: Tensor  # on the meta device
     chunks: Callable[[Fetch], Iterator[Tensor]]  # its values, in order
+    is_carried: bool = False  # it comes from the base's files, and not from the model
+
+    def values(self, fetch: Fetch) -> Iterator[Tensor]:
+        return (chunk.to(self.like.dtype) for chunk in self.chunks(fetch))
+
+
+@contextmanager
+def replacing_model(folder: Path, *, alone: bool) -> Iterator[Path]:
+    """Gives an empty folder to fill. If that ends well, its files replace those of the model in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for abandoned in folder.glob(f"{PARTIAL}*") if alone else ():
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as name:
+        yield (partial := Path(name))
+        for old in list(folder.iterdir()):
+            if _WEIGHT_FILE.fullmatch(old.name) and not (partial / old.name).exists():
+                old.unlink(missing_ok=True)
+            elif old.name in (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME):
+                (folder / "adapter").mkdir(exist_ok=True)  # transformers would put it on top of the new weights
+                old.replace(folder / "adapter" / old.name)
+        for new in [path for path in partial.rglob("*") if path.is_file()]:
+            target = folder / new.relative_to(partial)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            new.replace(target)
 
 
 def split_into_files(entries: list[Entry], max_shard_size: int | str) -> dict[str, list[Entry]]:
-    """Not by `huggingface_hub`'s function, which takes all meta tensors for one, and reorders large ones."""
+    """Gives the entries of each file. huggingface_hub's function takes all meta tensors for one, and reorders them."""
     limit = _parse_size(max_shard_size)
     shards: list[list[Entry]] = []
     room = 0
@@ -44,7 +79,7 @@ def split_into_files(entries: list[Entry], max_shard_size: int | str) -> dict[st
 
 
 def write_files(folder: Path, files: dict[str, list[Entry]], values: Iterator[Tensor]) -> None:
-    """`values` are all the entries' chunks."""
+    """Writes the files and their index. `values` are the chunks of all their entries, in order."""
     for name, entries in files.items():
         _write_file(folder / name, entries, values)
     if len(files) > 1:
@@ -58,7 +93,7 @@ def write_files(folder: Path, files: dict[str, list[Entry]], values: Iterator[Te
 def _write_file(path: Path, entries: list[Entry], values: Iterator[Tensor]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
-    for key, like, _ in entries:
+    for key, like, *_ in entries:
         start, size = size, size + like.nbytes
         header[key] = {"dtype": _DTYPE_NAMES[like.dtype], "shape": like.shape, "data_offsets": (start, size)}
     text = json.dumps(header).encode()

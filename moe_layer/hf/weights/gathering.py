@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_layer.core.boxes import Box
+from moe_layer.core.boxes import Box, fill_box
 from moe_layer.hf.weights.skeleton import Share
 from moe_layer.parallel.ranks import from_every_rank, host_group, rank
 
@@ -25,17 +25,20 @@ class Gatherer:
         local = self.held[key].local
         shape = box.shape if self.to_all or rank() == 0 else (0,)
         values = local.new_empty(shape, device=local.device if self.to_all else "cpu")
-        for held, peer in self.holders[key].items():
-            part = box & held
-            if part.volume == 0 or not (self.to_all or rank() in (0, peer)):
-                continue
-            if rank() == peer:
-                passing = local[part.within(held)].to(values.device).contiguous()
-            else:
-                passing = values.new_empty(part.shape)
+
+        def receive(holder: tuple[Box, int], part: Box) -> Tensor | None:
+            held, peer = holder
+            if not (self.to_all or rank() in (0, peer)):
+                return None
+            passing = (
+                local[part.within(held)].to(values.device).contiguous()
+                if rank() == peer
+                else values.new_empty(part.shape)
+            )
             self._pass_on(passing, peer)
-            if values.numel() > 0:
-                values[part.within(box)] = passing
+            return passing if values.numel() > 0 else None
+
+        fill_box(values, box, ((held, (held, peer)) for held, peer in self.holders[key].items()), receive)
         return values
 
     def _pass_on(self, part: Tensor, holder: int) -> None:

@@ -1,34 +1,38 @@
 """`from_pretrained`: published weights straight into a sharded model."""
 
 import os
-import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME
-from transformers.utils.logging import tqdm
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from moe_layer.core.boxes import Box
-from moe_layer.core.checks import FLOATS, require_one_of
-from moe_layer.hf.internals import initialise_module, may_go_unused
+from moe_layer.core.checks import FLOATS, require, require_one_of
+from moe_layer.hf.internals import initialise_module
 from moe_layer.hf.modeling.swapping import swap
+from moe_layer.hf.weights.configs import read_config
 from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.origin import Origin, name_adapters_as_in, remember_origin
+from moe_layer.hf.weights.filling import checked_pieces, fill, stores_tied_weights_apart
+from moe_layer.hf.weights.hub import Origin, Snapshot, snapshot_of
+from moe_layer.hf.weights.native import native_description, restore_layers
+from moe_layer.hf.weights.origin import name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Piece, distinct_keys, locate
-from moe_layer.hf.weights.skeleton import Share, allocate, shares, skeleton, split_options
-from moe_layer.lora import add_lora
-from moe_layer.lora.peft_layers import plain_key
+from moe_layer.hf.weights.pieces import Piece
+from moe_layer.hf.weights.schemes import stored_schemes
+from moe_layer.hf.weights.skeleton import allocate, skeleton, split_options, untie
+from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.lora import add_lora, load_adapter
+from moe_layer.lora.files import read_adapter, settings_of
+from moe_layer.lora.peft_format import trained_on
 from moe_layer.nn.packed import refuse_training_everything
-from moe_layer.parallel.ranks import failing_together, from_every_rank, rank
-
-_QUIET_SECONDS = 2.0  # a load that is over by then shows no progress
-_SECONDS_BETWEEN_LINES = 10.0  # of progress, in a log
+from moe_layer.parallel.groups import join_ranks
+from moe_layer.parallel.ranks import failing_together, from_every_rank
+from moe_layer.parallel.unrounded import unrounded_keys
 
 
 def from_pretrained(
@@ -42,12 +46,14 @@ def from_pretrained(
     attn_implementation: str | None = None,
     lora: Mapping[str, Any] | None = None,
     quantize: str | None = None,
+    dequantize: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """Loads an MoE from safetensors, swapped and in evaluation mode. Each rank reads only what it will hold.
 
     A quantised checkpoint's experts stay packed and frozen, and its other weights are widened. A head for another task
     than the checkpoint's starts at random, from rank 0's last `torch.manual_seed`, and trains beside any adapters.
+    A folder with a PEFT adapter gives the base that it names, with that adapter.
 
     Args:
         ep_size: shards the model with `parallelize`; then call it on every rank. None: whole, on the CPU.
@@ -56,26 +62,47 @@ def from_pretrained(
         model_class: such as `AutoModelForCausalLM`; by default the class that the config names.
         lora: keywords of `add_lora`, which then runs before the model is sharded.
         quantize: "nf4" packs the experts of a checkpoint with plain weights as they are read.
+        dequantize: widens a quantised checkpoint's experts too, so that they can train.
         options: `MoEConfig` fields, as for `swap`, and keywords of `parallelize`.
     """
     require_one_of("dtype", dtype, (None, *FLOATS))
+    require(not (dequantize and quantize), "quantize", "None with dequantize=True", quantize)
     overrides, sharding = split_options(options, ep_size)
-    seed = torch.initial_seed() if ep_size is None else from_every_rank(torch.initial_seed())[0]
-    with failing_together(ep_size is not None):
-        if config is None:
-            config = AutoConfig.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
-        files = WeightFiles(name_or_folder, revision)
-        model = skeleton(model_class, config, dtype=dtype or config.dtype, attn_implementation=attn_implementation)
-        model.name_or_path = model.config.name_or_path = str(name_or_folder)
-        remember_origin(model, Origin.at(name_or_folder, revision))
-        name_adapters_as_in(config, model)
-        heads = _new_heads(swap(model, **overrides), files)
+    if (together := ep_size is not None) and not dist.is_initialized():
+        join_ranks(nn.Module(), sharding.get("device"))
+    seed = from_every_rank(torch.initial_seed())[0] if together else torch.initial_seed()
+    snapshot, adapter = _find_files(Origin.at(name_or_folder, revision), together)
+    if adapter is not None and not dequantize:
+        quantize = quantize or trained_on(adapter)
+    with failing_together(together):
+        published = read_config(snapshot.folder) if config is None else config
+        stored_schemes(snapshot.folder, snapshot.origin.name)  # refuses an unknown format before it is downloaded
+    snapshot.with_weights(together=together)
+
+    with failing_together(together):
+        files, native = WeightFiles(snapshot), native_description(snapshot.folder)
+        building = {"dtype": dtype or published.dtype, "attn_implementation": attn_implementation}
+        model = skeleton(model_class, published, **building)
+        if stores_tied_weights_apart(model, files):  # transformers then unties them too
+            model = skeleton(model_class, untie(published), **building)
+        is_as_typed = adapter is None and os.path.isabs(snapshot.origin.name)
+        model.name_or_path = model.config.name_or_path = str(name_or_folder) if is_as_typed else snapshot.origin.name
+        remember_origin(model, snapshot.origin)
+        name_adapters_as_in(published, model)
+        if native is None:
+            swap(model, **overrides)
+        else:
+            restore_layers(model, native, overrides)
+        heads = _new_heads(model, files)
         pieces = checked_pieces(model, files, heads)
-        packing = Packing(model, files, pieces, quantize)
+        unrounded = _make_room_for_fp32(model, files, pieces)
+        packing = Packing(model, files, pieces, quantize, dequantize=dequantize)
         packing.make_room()
         _initialise_heads(model, heads, seed)
-        if model.can_generate() and files.find(GENERATION_CONFIG_NAME):
-            model.generation_config = GenerationConfig.from_pretrained(name_or_folder, revision=revision)
+        if model.can_generate() and (snapshot.folder / GENERATION_CONFIG_NAME).is_file():
+            model.generation_config = GenerationConfig.from_pretrained(snapshot.folder)
+        if adapter is not None and lora is None:
+            lora = settings_of(read_adapter(model, adapter))
         if lora is not None:
             add_lora(model, **lora)
             for head in heads.values():
@@ -83,33 +110,32 @@ def from_pretrained(
         elif packing.formats:
             model.register_forward_pre_hook(refuse_training_everything)
 
-    allocate(model, ep_size, sharding, torch.device("cpu"))
-    with failing_together(ep_size is not None):
-        _fill({plain_key(key): share for key, share in shares(model).items()}, pieces, files, packing)
+    allocate(model, ep_size, sharding, torch.device("cpu"), unrounded=unrounded)
+    with failing_together(together):
+        fill(model, pieces, files, packing)
+    if adapter is not None:
+        load_adapter(model, adapter)
     return model.eval()
 
 
-def _fill(held: dict[str, Share], pieces: list[Piece], files: WeightFiles, packing: Packing) -> None:
-    chunks = [(piece, chunk) for piece in pieces for chunk in _own_chunks(piece, held[piece.key].box, packing)]
-    for piece in dict.fromkeys(piece for piece, _ in chunks):
-        files.check(piece)
-    interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
-    shown = tqdm(chunks, desc="Loading weights", delay=_QUIET_SECONDS, mininterval=interval, disable=rank() != 0)
-    for piece, chunk in shown:
-        share = held[piece.key]
-        if piece.key in packing.matrices:
-            parts = packing.read(piece, chunk, share.local.device)
-            for (key, box), part in zip(packing.boxes(piece, chunk).items(), parts, strict=True):
-                held[key].local[box.within(held[key].box)].copy_(part)
-        else:
-            files.read(piece, chunk, into=share.local[chunk.within(share.box)])
+def _find_files(origin: Origin, together: bool) -> tuple[Snapshot, Path | None]:
+    """The model's files, and the folder of an adapter if `origin` is one. The model is then the adapter's base."""
+    snapshot = snapshot_of(origin, together=together, latest=True)
+    if (snapshot.folder / CONFIG_NAME).is_file() or not (snapshot.folder / ADAPTER_CONFIG_NAME).is_file():
+        return snapshot, None
+    settings = read_json(snapshot.with_weights(together=together) / ADAPTER_CONFIG_NAME)
+    if not (base := settings.get("base_model_name_or_path")):
+        raise ValueError(f"{origin} holds an adapter that names no base: load the base, and then call load_adapter")
+    return snapshot_of(Origin.at(base, settings.get("revision")), together=together, latest=True), snapshot.folder
 
 
-def _own_chunks(piece: Piece, own: Box, packing: Packing) -> list[Box]:
-    if piece.key in packing.matrices:  # which are split by expert alone
-        rows = packing.rows_of(piece.key, piece.box)
-        return list((rows & Box((own.ranges[0], *rows.ranges[1:]))).chunks())
-    return list((piece.box & own).chunks())
+def _make_room_for_fp32(model: PreTrainedModel, files: WeightFiles, pieces: list[Piece]) -> set[str]:
+    """Widens the tensors that must not be rounded and are stored in fp32, and returns their keys."""
+    stored = {piece.key for piece in pieces if files.plain_dtype(piece.stored_key) == torch.float32}
+    keys, state = stored & unrounded_keys(model, model.dtype), model.state_dict(keep_vars=True)
+    for key in keys:
+        state[key].data = state[key].data.to(torch.promote_types(state[key].dtype, torch.float32))
+    return keys
 
 
 def _new_heads(model: PreTrainedModel, files: WeightFiles) -> dict[str, nn.Module]:
@@ -133,27 +159,3 @@ def _initialise_heads(model: PreTrainedModel, heads: dict[str, nn.Module], seed:
             torch.default_generator.manual_seed(seed)
             for module in head.to_empty(device="cpu").modules():
                 initialise_module(model, module)
-
-
-def checked_pieces(model: PreTrainedModel, files: WeightFiles, heads: Collection[str] = ()) -> list[Piece]:
-    """Pieces that fill every tensor exactly once, but for those of the new `heads`."""
-    located = locate(model, files.file_of)
-    by_key = defaultdict(list)
-    for piece in located:
-        by_key[piece.key].append(piece)
-    state, pieces = model.state_dict(), []
-    for keys in distinct_keys(model):
-        found = next((by_key[key] for key in keys if key in by_key), [])
-        if not found and keys[0].endswith((".selection_bias", ".global_load")):
-            continue  # added by an override, and zero unless an earlier run saved it
-        if keys[0].partition(".")[0] in heads:
-            continue
-        size = state[keys[0]].numel()
-        if (filled := sum(piece.box.volume for piece in found)) != size:
-            raise ValueError(f"{files.name} holds {filled} values for {keys[0]}, and {type(model).__name__} has {size}")
-        pieces += found
-
-    placed = {key for piece in located for key in piece.stored_keys}
-    if unused := [key for key in files.file_of if key not in placed and not may_go_unused(model, key)]:
-        warnings.warn(f"{type(model).__name__} has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=3)
-    return pieces

@@ -19,7 +19,10 @@ def breaks_a_tie(model: Any) -> bool:
 
 
 def merged(model: nn.Module, tensors: dict[str, Tensor], fetch: Fetch) -> tuple[dict[str, Tensor], Fetch]:
-    """Takes and returns meta tensors by key, with their `Fetch`. Only the box that is asked for is ever merged."""
+    """Takes and returns meta tensors by key, with their `Fetch`. Only the box that is asked for is ever merged.
+
+    A merged weight is in fp32, since 16 bits would round most of a small update away.
+    """
     if not (updates := find_updates(model)):
         return tensors, fetch
     factors = set(factor_keys(updates))
@@ -36,10 +39,11 @@ def merged(model: nn.Module, tensors: dict[str, Tensor], fetch: Fetch) -> tuple[
         a, b = factor(update.a), factor(update.b)
         if values.numel() == 0:  # this rank only sends
             return values
-        *experts, rows, columns = (slice(axis.start, axis.stop) for axis in box.ranges)
+        *experts, rows, columns = box.slices
         left, right = (a.mT, b.mT) if update.transposed else (b, a)
         dtype = accumulation_dtype(values.dtype)
         left, right = left[tuple(experts)][..., rows, :], right[tuple(experts)][..., columns]
         return values + update.scale * left.to(dtype) @ right.to(dtype)
 
-    return {key: tensors[own] for key, own in own_key.items()}, fetch_merged
+    plain = {key: tensors[own] for key, own in own_key.items()}
+    return plain | {key: plain[key].to(accumulation_dtype(plain[key].dtype)) for key in updates}, fetch_merged

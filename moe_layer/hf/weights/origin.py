@@ -1,36 +1,21 @@
-"""Which published checkpoint a model's weights came from. Its exports take from there what it did not load."""
+"""Which published checkpoint a model's weights came from. Its exports take from there what training did not change."""
 
-import json
-import os
-import shutil
 import warnings
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import CONFIG_NAME
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_layer.hf.internals import loaded_revision, was_loaded
+from moe_layer.hf.weights.configs import read_config
 from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.hub import HubOutageError, Origin, Snapshot, cached_snapshot, snapshot_of
+from moe_layer.hf.weights.schemes import stored_schemes
 from moe_layer.hf.weights.skeleton import skeleton
-from moe_layer.hf.weights.tensor_files import read_json
 from moe_layer.lora.peft_format import with_prefixes
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_NOT_SETTINGS = ("_name_or_path", "architectures", "transformers_version", "quantization_config")
-
-
-@dataclass(frozen=True)
-class Origin:
-    name: str  # on the hub, or an absolute path
-    revision: str | None = None
-
-    @classmethod
-    def at(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Origin":
-        path = os.path.expanduser(name)
-        return cls(os.path.abspath(path) if os.path.isdir(path) else str(name), revision)
+from moe_layer.lora.peft_layers import unwrapped
 
 
 def remember_origin(model: Any, origin: Origin) -> None:
@@ -47,15 +32,43 @@ def origin_of(model: Any) -> Origin | None:
     """None for random weights, although their config may bear a checkpoint's name."""
     if "moe_origin" in vars(model):
         return model.moe_origin
-    return Origin.at(model.name_or_path, loaded_revision(model.config)) if was_loaded(model) else None
+    return _named_origin(model) if was_loaded(model) else None
+
+
+def folder_of_tokenizer(model: PreTrainedModel) -> Path | None:
+    """Where the model's config came from. An upcycled model has no base, and still has the dense model's tokenizer."""
+    if (origin := origin_of(model) or (_named_origin(model) if model.name_or_path else None)) is None:
+        return None
+    with suppress(OSError):
+        return _snapshot_of_loaded(origin, weights=False).folder
+    return None
+
+
+def _named_origin(model: PreTrainedModel) -> Origin:
+    """transformers does not tell which commit it has loaded, but leaves that in its cache."""
+    origin = Origin.at(model.name_or_path, loaded_revision(model.config))
+    with suppress(OSError):
+        return cached_snapshot(origin).origin
+    return origin
+
+
+def _snapshot_of_loaded(origin: Origin, *, weights: bool) -> Snapshot:
+    """If the hub has failed since the model was loaded, the cache still has every file that it was loaded from."""
+    try:
+        snapshot = snapshot_of(origin)
+        if weights:
+            snapshot.with_weights()
+        return snapshot
+    except HubOutageError:
+        return cached_snapshot(origin)
 
 
 class Base:
     """The checkpoint at a model's origin. The model is of the class that it names, or that class's language model."""
 
-    def __init__(self, origin: Origin, model: PreTrainedModel) -> None:
-        self.config = AutoConfig.from_pretrained(origin.name, revision=origin.revision, trust_remote_code=False)
-        self.files, self.whole = WeightFiles(origin.name, origin.revision), skeleton(None, self.config)
+    def __init__(self, snapshot: Snapshot, model: PreTrainedModel) -> None:
+        self.folder, self.config = snapshot.folder, read_config(snapshot.folder)
+        self.files, self.whole = WeightFiles(snapshot), skeleton(None, self.config)
         self.is_larger = type(self.config) is not type(model.config)
         self.prefixes = _prefixes_in(self.whole, model) if self.is_larger else {}
 
@@ -65,7 +78,7 @@ class Base:
         if (origin := origin_of(model)) is None:
             return None
         try:
-            base = cls(origin, model)
+            base = cls(_snapshot_of_loaded(origin, weights=True), model)
         except (OSError, ValueError) as error:  # no reason to lose what was trained
             warnings.warn(f"saving only what the model holds, as its base cannot be read: {error}", stacklevel=4)
             return None
@@ -75,27 +88,6 @@ class Base:
     def renamed(self, key: str) -> str:
         """One of the model's keys, as the whole class has it."""
         return with_prefixes(key, self.prefixes)
-
-    def write_configs(self, folder: Path, config: PreTrainedConfig) -> None:
-        """The base's own files, with what `config` changes. transformers would respell keys that other readers need."""
-        written = read_json(str(self.files.find(CONFIG_NAME)))
-        _apply_changes(written, self.config, config)
-        (folder / CONFIG_NAME).write_text(json.dumps(written, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        for name in _PROCESSOR_FILES:
-            if path := self.files.find(name):
-                shutil.copyfile(path, folder / name)
-
-
-def _apply_changes(written: dict[str, Any], old: PreTrainedConfig, new: PreTrainedConfig) -> None:
-    written.pop("quantization_config", None)
-    before = json.loads(old.to_json_string(use_diff=False))
-    aliases = {"torch_dtype": "dtype", **new.attribute_map}
-    for key, value in json.loads(new.to_json_string(use_diff=False)).items():
-        if key in new.sub_configs and isinstance(written.get(key), dict):
-            _apply_changes(written[key], getattr(old, key), getattr(new, key))
-        elif key not in _NOT_SETTINGS and value != before.get(key):
-            spellings = [alias for alias, name in aliases.items() if name == key and alias in written]
-            written.update(dict.fromkeys([key, *spellings], value))
 
 
 def _prefixes_in(whole: PreTrainedModel, part: PreTrainedModel) -> dict[str, str]:
@@ -116,3 +108,14 @@ def _prefixes_in(whole: PreTrainedModel, part: PreTrainedModel) -> dict[str, str
     pairs = ((decoder, twin), (part.get_output_embeddings(), whole.get_output_embeddings()))
     names = [(name_in(part, own), name_in(whole, theirs)) for own, theirs in pairs]
     return {f"{own}.": f"{theirs}." for own, theirs in names if own and theirs and twin is not None}
+
+
+def check_engine_can_follow(model: Any) -> None:
+    """TRL starts vLLM on the base's own files, and then sends it our plain weights."""
+    if (origin := origin_of(unwrapped(model))) is None:
+        return
+    if stored_schemes(_snapshot_of_loaded(origin, weights=False).folder, origin.name):
+        raise ValueError(
+            f"use_vllm=True would start vLLM on the quantised files of {origin.name}, whose scales do not fit the "
+            "plain weights that it is sent. Set use_vllm=False, or train a 16-bit copy from hf.save_pretrained"
+        )

@@ -12,6 +12,7 @@ from moe_layer.core.checks import require
 from moe_layer.core.formats import FORMATS, format_named, variant_name
 from moe_layer.hf.weights.files import WeightFiles
 from moe_layer.hf.weights.pieces import Piece
+from moe_layer.hf.weights.quantised import QuantisedMatrix
 from moe_layer.hf.weights.schemes import Scheme
 from moe_layer.hf.weights.tensor_files import FLOAT_NAMES
 from moe_layer.nn.experts import Experts, routed_experts
@@ -32,7 +33,15 @@ class _Matrix(NamedTuple):
 class Packing:
     """Which of a plain skeleton's experts will be packed, and their bytes. A checkpoint may leave some layers plain."""
 
-    def __init__(self, model: nn.Module, files: WeightFiles, pieces: list[Piece], quantize: str | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        files: WeightFiles,
+        pieces: list[Piece],
+        quantize: str | None,
+        *,
+        dequantize: bool = False,
+    ) -> None:
         check_quantize(quantize, files.scheme)
         if files.scheme is not None and quantize not in (None, files.scheme.format):
             warnings.warn(f"{files.name} stays in {files.scheme.format}, and is not made {quantize}", stacklevel=3)
@@ -42,7 +51,7 @@ class Packing:
         by_key = defaultdict(list)
         for piece in pieces:
             by_key[piece.key].append(piece)
-        for name, experts in routed_experts(model):
+        for name, experts in () if dequantize else routed_experts(model):
             keys = [f"{name}.{matrix}" for matrix in experts.matrix_names]
             if format := self._format_of(experts, [piece for key in keys for piece in by_key[key]]):
                 self.formats[experts] = format
@@ -54,8 +63,7 @@ class Packing:
 
     def rows_of(self, key: str, box: Box) -> Box:
         """A box of a plain matrix, by expert, output and input."""
-        experts, first, second = box.ranges
-        return Box((experts, second, first)) if self.matrices[key].transposed else box
+        return box.mT if self.matrices[key].transposed else box
 
     def boxes(self, piece: Piece, rows: Box) -> dict[str, Box]:
         """Where some of a piece's rows lie in each of the packed tensors."""
@@ -70,7 +78,7 @@ class Packing:
         rows = Box((*rows.ranges[:2], whole.ranges[2]))
         self.files.check(piece)
         if self.quantize is None:
-            matrix = self.files.quantised[piece.stored_key]
+            matrix = self._stored_matrix(piece, transposed)
             require(matrix.format == format, matrix.keys[1], "of the dtype of its layer's other scales", matrix.format)
             parts = matrix.rows(piece.stored_shape, rows.within(whole)[piece.one_expert : 2])
         else:
@@ -96,9 +104,17 @@ class Packing:
         if scheme is None or not quantised:
             return None
         if plain := [key for key in stored_keys if key not in files.quantised]:
-            raise ValueError(f"{quantised[0]} is quantised in {files.name}, and {plain[0]}{scheme.scales} is missing")
-        if experts.config.transposed != scheme.transposed or any(piece.conversion for piece in pieces):
+            raise ValueError(f"{quantised[0]} is quantised in {files.name}, and {scheme.keys(plain[0])[1]} is missing")
+        first, *_ = [self._stored_matrix(piece, experts.config.transposed) for piece in pieces]
+        return first.format
+
+    def _stored_matrix(self, piece: Piece, transposed: bool) -> QuantisedMatrix:
+        """The piece's codes and scales with a row for each output. `transposed` experts hold [in, out]."""
+        matrix = self.files.quantised[piece.stored_key]
+        is_by_output = matrix.scheme.transposed ^ piece.transposed == transposed
+        if piece.conversion is not None or (oriented := matrix if is_by_output else matrix.flipped()) is None:
             raise ValueError(
-                f"{quantised[0]} is quantised in a layout that {type(experts).__name__} cannot hold packed"
+                f"{piece.stored_key} is quantised in a layout that cannot stay packed: pass dequantize=True, or train "
+                "without adapters"
             )
-        return files.quantised[quantised[0]].format
+        return oriented

@@ -1,5 +1,6 @@
-"""A sharded or adapted model as plain weights: in files that transformers loads, or one tensor at a time."""
+"""A live model as plain weights, whether it is sharded, adapted or quantised: in files, or one tensor at a time."""
 
+import functools
 import os
 import warnings
 from collections import deque
@@ -8,18 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import PreTrainedModel
 
+from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.checks import require
-from moe_layer.hf.internals import loaded_revision
+from moe_layer.hf.weights.adapter_base import PublishedBase
 from moe_layer.hf.weights.gathering import Gatherer
 from moe_layer.hf.weights.merging import merged
-from moe_layer.hf.weights.skeleton import shares
+from moe_layer.hf.weights.skeleton import Share, shares
 from moe_layer.hf.weights.widening import widened
 from moe_layer.hf.weights.writer import Export
-from moe_layer.parallel.ranks import failing_together, host_group, rank
+from moe_layer.lora.base import base_of
+from moe_layer.lora.peft_layers import plain_key
+from moe_layer.lora.updates import find_updates
+from moe_layer.nn.packed import float_dtype
+from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group, rank
+from moe_layer.parallel.unrounded import unrounded_keys
+
+base_of.register(PreTrainedModel, PublishedBase)  # so that `save_adapter` compares such a model with its base
 
 
 def save_pretrained(
@@ -31,7 +40,7 @@ def save_pretrained(
     max_shard_size: int | str = "5GB",
     drop: Collection[str] = (),
 ) -> None:
-    """Writes safetensors, configs and tokenizer in the family's published layout. Call it on every rank.
+    """Writes the model as its base's folder, changed only by training. Call it on every rank.
 
     Rank 0 writes, receiving the others' shards a few megabytes at a time, so the ranks need no common disk. The
     adapters of `add_lora` are merged into what is written, quantised experts are widened, and the model stays as it
@@ -40,7 +49,7 @@ def save_pretrained(
     Args:
         model: a transformers model, or a wrapper around one, such as DeepSpeed's engine.
         tokenizer: by default the one stored beside the weights that the model came from, if there is one.
-        dtype: of the saved parameters; by default their own.
+        dtype: of the saved weights. By default nothing is rounded, so a weight with an adapter is saved in fp32.
         drop: options to leave out if the family cannot hold them: "selection_bias", "capacity_factor".
     """
     TrainedModel(model, drop, dtype, max_shard_size).save(Path(folder), tokenizer)
@@ -51,13 +60,20 @@ def iter_weights(model: nn.Module, *, dtype: torch.dtype | None = None) -> Itera
 
     Every rank must go through all of them, and every rank gets all, on the model's device. Only one is whole at a time.
     """
-    trained = TrainedModel(model, (), dtype, to_all=True)
-    for entry, chunks in trained.export.chunks_of(trained.export.trained, trained.fetch):
-        yield entry.key, torch.cat([chunk.reshape(-1) for chunk in chunks]).view(entry.like.shape)
+    trained = TrainedModel(model, (), dtype or float_dtype(model), to_all=True)
+    for entry in trained.export.trained:
+        yield entry.key, torch.cat([chunk.reshape(-1) for chunk in entry.values(trained.fetch)]).view(entry.like.shape)
 
 
 class TrainedModel:
-    """A live model as the plain one that it stands for. Building one raises if that cannot be saved."""
+    """A live model as the plain one that it stands for. Building one raises if that cannot be saved.
+
+    Args:
+        to_all: `fetch` gives every rank the values, and not only rank 0.
+        together: every rank builds and saves it. Otherwise this process holds the whole model, and acts alone.
+        or_native: as for `Export`.
+        state: whole tensors to save in the place of the model's own, as another library has gathered them.
+    """
 
     def __init__(
         self,
@@ -65,50 +81,62 @@ class TrainedModel:
         drop: Collection[str],
         dtype: torch.dtype | None = None,
         max_shard_size: int | str = "5GB",
+        *,
         to_all: bool = False,
+        together: bool = True,
+        or_native: bool = False,
+        state: dict[str, Tensor] | None = None,
     ) -> None:
         modules = model.modules() if isinstance(model, nn.Module) else ()
         inner = [module for module in modules if isinstance(module, PreTrainedModel)]
         require(bool(inner), "model", "a transformers model", type(model))
-        self.source = inner[0]
-        held = shares(self.source)
+        self.source, self._together = inner[0], together
+        held = shares(self.source, state)
         require(not any(share.local.is_meta for share in held.values()), "model", "one with weights", "the meta device")
         whole = {key: torch.empty(share.shape, dtype=share.local.dtype, device="meta") for key, share in held.items()}
-        whole, self.fetch = merged(self.source, *widened(self.source, whole, Gatherer(held, to_all)))
-        with failing_together(group=host_group()):
-            self.export = Export(self.source, whole, dtype=dtype, max_shard_size=max_shard_size, drop=drop)
+        fetch: Fetch = Gatherer(held, to_all) if together else functools.partial(_own_values, held)
+        whole, self.fetch = merged(self.source, *widened(self.source, whole, fetch))
+        in_bf16 = self._exact_in_bf16(held)
+        with self._failing_together():
+            self.export = Export(
+                self.source,
+                whole,
+                dtype=dtype,
+                max_shard_size=max_shard_size,
+                drop=drop,
+                fits=lambda key, dtype: key in in_bf16 and dtype == torch.bfloat16,
+                or_native=or_native,
+            )
+
+    def warn_unless_published(self, remedy: str) -> None:
+        if self.export.obstacle is not None:
+            warnings.warn(
+                "this model is saved in moe_layer's own layout, which hf.from_pretrained loads and plain transformers "
+                f"does not, because {self.export.obstacle}{remedy if 'drop=' in self.export.obstacle else ''}",
+                stacklevel=3,
+            )
 
     def save(self, folder: Path, tokenizer: Any) -> None:
-        values = self.export.values(self.fetch)
-        with failing_together(group=host_group()):
+        writes = not self._together or rank() == 0
+        values = self.export.values(self.fetch, writes=writes)
+        with self._failing_together():
             try:
-                if rank() == 0:
-                    self.export.write(folder, values, _tokenizer_of(self.source) if tokenizer is None else tokenizer)
+                if writes:
+                    self.export.write(folder, values, tokenizer, alone=self._together or not dist.is_initialized())
             finally:
-                deque(values, maxlen=0)  # the other ranks send; after an error, rank 0 still has to receive
+                if self._together:
+                    deque(values, maxlen=0)  # the other ranks send; after an error, rank 0 still has to receive
+
+    def _failing_together(self) -> Any:
+        return failing_together(self._together, host_group() if self._together else None)
+
+    def _exact_in_bf16(self, held: dict[str, Share]) -> set[str]:
+        """Those of the tensors that transformers keeps in fp32 whose values bf16 holds, as when they never trained."""
+        parts = {plain_key(key): held[key].local for key in unrounded_keys(self.source) if key in held}
+        exact = {key for key, local in parts.items() if torch.equal(local.bfloat16().to(local.dtype), local)}
+        exact -= find_updates(self.source).keys()
+        return set.intersection(*from_every_rank(exact, host_group())) if self._together else exact
 
 
-def stored_tokenizer(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Any:
-    """None if there is none. Asked outright, transformers may make up an empty tokenizer from the config."""
-    for file_name in ("tokenizer_config.json", "tokenizer.json"):
-        try:
-            if cached_file(name_or_folder, file_name, revision=revision) is None:
-                continue
-        except OSError:
-            continue
-        return AutoTokenizer.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
-    return None
-
-
-def _tokenizer_of(model: PreTrainedModel) -> Any:
-    source = model.config.name_or_path
-    if not source:
-        return None
-    try:
-        tokenizer = stored_tokenizer(source, loaded_revision(model.config))
-    except (OSError, ValueError, ImportError) as error:  # no reason to lose the weights
-        warnings.warn(f"saving no tokenizer: that of {source} does not load ({error})", stacklevel=3)
-        return None
-    if tokenizer is None and not Path(source).is_dir():
-        warnings.warn(f"saving no tokenizer: none was found at {source}. Pass tokenizer=", stacklevel=3)
-    return tokenizer
+def _own_values(held: dict[str, Share], key: str, box: Box) -> Tensor:
+    return held[key].local[box.slices].cpu()

@@ -1,15 +1,15 @@
 """How published checkpoints store a quantised matrix, from what their configs say."""
 
-import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers.utils import CONFIG_NAME
 
 from moe_layer.core.formats import CODES_AT_A_TIME
-from moe_layer.hf.weights.tensor_files import find_file, read_json
+from moe_layer.hf.weights.tensor_files import read_json
 
 _MODELOPT_CONFIG_NAME = "hf_quant_config.json"
-_KNOWN = "MXFP4, FP8, symmetric int4 of compressed-tensors, and NVFP4"
+_KNOWN = "MXFP4, FP8, MXFP8, symmetric int4 of compressed-tensors, and NVFP4"
 # Beside a weight, and of no use to us: activations and the attention cache stay in 16 bits.
 UNUSED_SUFFIXES = (".weight_shape", ".input_scale", ".input_global_scale", ".activation_scale", ".k_scale", ".v_scale")
 
@@ -27,12 +27,24 @@ class Scheme(NamedTuple):
     scales_dtypes: tuple[str, ...]
     outer_scale: str | None = None  # one number for the matrix
     transposed: bool = False  # the model holds it as [in, out]. The files never do
+    scales_replace: str = ""  # the end of the matrix's key that its scales' key lacks
+
+    def keys(self, key: str) -> list[str]:
+        """Those of the codes, the scales and any outer scale of the matrix `key`."""
+        outer = [] if self.outer_scale is None else [key + self.outer_scale]
+        return [key + self.codes, key.removesuffix(self.scales_replace) + self.scales, *outer]
 
 
 _WIDE = ("BF16", "F16", "F32")
 _GPT_OSS = Scheme("mxfp4", (1, 32), "_blocks", "U8", "_scales", ("U8",), transposed=True)
 _FP8 = Scheme("fp8", (None, None), "", "F8_E4M3", "_scale", (*_WIDE, "F8_E8M0"))
-_MODELOPT = {"NVFP4": Scheme("nvfp4", (1, 16), "", "U8", "_scale", ("F8_E4M3",), "_scale_2"), "FP8": _FP8}
+_DEEPSEEK_FP4 = Scheme("mxfp4", (1, 32), "", "I8", "_scale_inv", ("F8_E8M0", "U8"))
+_NVFP4 = Scheme("nvfp4", (1, 16), "", "U8", "_scale", ("F8_E4M3",), "_scale_2")
+_MODELOPT = {  # activations stay in 16 bits here, so what an algorithm does to them makes no difference
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _NVFP4),
+    **dict.fromkeys(("FP8", "W8A16_FP8"), _FP8._replace(scales_dtypes=_WIDE)),
+    "MXFP8": _FP8._replace(block=(1, 32), scales_dtypes=("U8", "F8_E8M0")),
+}
 _COMPRESSED_TENSORS = {  # by the name of the format, and the bits of a weight
     ("pack-quantized", 4): Scheme("int4", (1, 32), "_packed", "I32", "_scale", _WIDE),
     ("nvfp4-pack-quantized", 4): Scheme(
@@ -43,14 +55,16 @@ _COMPRESSED_TENSORS = {  # by the name of the format, and the bits of a weight
 }
 
 
-def stored_scheme(name: str | os.PathLike[str], revision: str | None = None) -> Scheme | None:
-    """None for a checkpoint that is not quantised. Reads no weights."""
-    config = read_json(path) if (path := find_file(name, revision, CONFIG_NAME)) else {}
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    if not settings and (path := find_file(name, revision, _MODELOPT_CONFIG_NAME)):
+def stored_schemes(folder: Path, name: str) -> list[Scheme]:
+    """The schemes that a checkpoint may use, that of its experts first. It reads no weights."""
+    config = read_json(path) if (path := folder / CONFIG_NAME).is_file() else {}
+    text = config.get("text_config") or {}
+    settings = config.get("quantization_config") or text.get("quantization_config")
+    if not settings and (path := folder / _MODELOPT_CONFIG_NAME).is_file():
         settings = {"quant_method": "modelopt", **read_json(path)}
     try:
-        return _scheme_of(settings) if settings else None
+        experts = {"expert_dtype": config.get("expert_dtype") or text.get("expert_dtype")}
+        return _schemes_of(experts | settings) if settings else []
     except _Unknown as unknown:
         raise ValueError(
             f"{name} is quantised with {unknown}, and only {_KNOWN} load. Start from the 16-bit checkpoint, whose "
@@ -64,20 +78,39 @@ class _Unknown(Exception):
     pass
 
 
-def _scheme_of(settings: dict[str, Any]) -> Scheme:
+def _schemes_of(settings: dict[str, Any]) -> list[Scheme]:
     method = settings.get("quant_method")
     if method == "mxfp4":
-        return _GPT_OSS
+        return [_GPT_OSS]
     if method == "fp8":
-        if (block := settings.get("weight_block_size", (128, 128))) is None:
-            return _FP8._replace(scales="_scale_inv")
-        return _FP8._replace(block=_checked_block(*block), scales="_scale_inv")
+        return _fp8_schemes(settings)
     if method == "compressed-tensors":
-        return _compressed_tensors_scheme(settings)
-    algorithm = settings.get("quantization", settings).get("quant_algo")
-    if algorithm in _MODELOPT and method in ("modelopt", None):
-        return _MODELOPT[algorithm]
-    raise _Unknown(f"quant_algo={algorithm!r}" if algorithm else f"quant_method={method!r}")
+        return [_compressed_tensors_scheme(settings)]
+    settings = settings.get("quantization", settings)
+    if settings.get("quant_algo") and (method is None or method.startswith("modelopt")):
+        return _modelopt_schemes(settings)
+    raise _Unknown(f"quant_method={method!r}")
+
+
+def _fp8_schemes(settings: dict[str, Any]) -> list[Scheme]:
+    """DeepSeek-V4 has experts in four bits beside dense layers in eight, and calls a weight's scales NAME.scale."""
+    block = settings.get("weight_block_size", (128, 128))
+    schemes = [_FP8._replace(block=(None, None) if block is None else _checked_block(*block), scales="_scale_inv")]
+    if settings["expert_dtype"] == "fp4":
+        schemes.insert(0, _DEEPSEEK_FP4)
+    elif settings["expert_dtype"] not in (None, "fp8"):
+        raise _Unknown(f"expert_dtype={settings['expert_dtype']!r}")
+    return schemes + [scheme._replace(scales=".scale", scales_replace=".weight") for scheme in schemes]
+
+
+def _modelopt_schemes(settings: dict[str, Any]) -> list[Scheme]:
+    if encoding := settings.get("weight_scale_encoding"):
+        raise _Unknown(f"weight_scale_encoding={encoding!r}")
+    layers = settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else {"": settings}
+    algorithms = [layers[name]["quant_algo"].upper() for name in sorted(layers, key=lambda n: ".experts" not in n)]
+    if unknown := [algorithm for algorithm in algorithms if algorithm not in _MODELOPT]:
+        raise _Unknown(f"quant_algo={unknown[0]!r}")
+    return list(dict.fromkeys(_MODELOPT[algorithm] for algorithm in algorithms))
 
 
 def _compressed_tensors_scheme(settings: dict[str, Any]) -> Scheme:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from moe_layer.core.boxes import Box
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.hf.internals import build
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
+from moe_layer.hf.weights.configs import CannotHoldError
+from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize
 
@@ -36,9 +39,10 @@ class Share(NamedTuple):
     shape: torch.Size  # of the whole
 
 
-def shares(model: nn.Module) -> dict[str, Share]:
+def shares(model: nn.Module, state: dict[str, Tensor] | None = None) -> dict[str, Share]:
+    """By state-dict key. `state` stands in for the model's own tensors."""
     found = {}
-    for key, tensor in global_state_dict(model).items():
+    for key, tensor in (global_state_dict(model) if state is None else state).items():
         local, region = local_part(tensor)
         found[key] = Share(local, Box(tuple(range(axis.start, axis.stop) for axis in region)), tensor.shape)
     return found
@@ -56,14 +60,35 @@ def skeleton(model_class: type | None, config: PreTrainedConfig, **options: Any)
         return build(model_class, config, **{k: v for k, v in options.items() if v is not None})
 
 
+def stock_class(module: nn.Module, ours: type | None = None) -> type:
+    """The module's class without what FSDP2 or we have mixed in. `ours` is a class of ours that may be the answer."""
+    is_mixed_in = ("moe_layer.", "torch.distributed.")
+    return next(each for each in type(module).__mro__ if each is ours or not each.__module__.startswith(is_mixed_in))
+
+
+def stock_twin(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    """A skeleton of the model's stock class, which does not depend on the attention that the model was given."""
+    try:
+        return skeleton(stock_class(model), config, attn_implementation="eager")
+    except TypeError as error:
+        raise CannotHoldError(f"{type(model).__name__} cannot be built from its config alone ({error})") from error
+
+
+def untie(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of `config` in which the head has a matrix of its own."""
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
 def language_model_class(config: PreTrainedConfig) -> type:
-    """Some multimodal families have no class for their language model alone."""
+    """The auto class that predicts text. Some multimodal families have none for their language model alone."""
     alone = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForCausalLM if alone else AutoModelForImageTextToText
 
 
 def split_options(options: dict[str, Any], ep_size: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of `swap` and those of `parallelize`."""
+    """Splits keywords into those of `swap` and those of `parallelize`."""
     for name, value in options.items():
         require_one_of("an option", name, (*CONFIG_FIELDS, *_SHARDING_OPTIONS))
         if ep_size is None and name in _SHARDING_OPTIONS and name != "device":
@@ -79,15 +104,20 @@ def allocate(
     device: torch.device,
     *,
     init_weights: bool = False,
+    unrounded: Collection[str] = (),
 ) -> None:
-    """Shards a swapped skeleton, and gives it memory. `device` is the default for an unsharded one."""
+    """Shards a swapped skeleton, and gives it memory. `device` is the default for an unsharded one.
+
+    Those of the parameters `unrounded` that are frozen keep their dtype.
+    """
     if ep_size is None:
         materialize(model, sharding.get("device") or device, init_weights=init_weights)
         return
-    # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype in a layer.
+    # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype for what trains in a layer.
     dtype = model.dtype
     factors = set(factor_keys(find_updates(model)))
     for key, parameter in model.named_parameters():
-        if key not in factors and parameter.is_floating_point():
+        stays = key in factors or (plain_key(key) in unrounded and not parameter.requires_grad)
+        if parameter.is_floating_point() and not stays:
             parameter.data = parameter.data.to(dtype)
     parallelize(model, ep_size=ep_size, init_weights=init_weights, **sharding)

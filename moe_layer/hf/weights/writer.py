@@ -1,39 +1,43 @@
-"""Writes a folder that plain transformers loads, a few megabytes at a time."""
+"""Plans the folder that a model will become, checks that it can hold the model, and writes it."""
 
 import copy
 import dataclasses
-import re
-import shutil
-import tempfile
+import functools
+import json
 from collections.abc import Collection, Iterator
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME
 
 from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.checks import FLOATS, require, require_one_of
-from moe_layer.core.files import PARTIAL
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.container import Entry, split_into_files, write_files
-from moe_layer.hf.weights.entries import carried_entries, published_entries
+from moe_layer.hf.weights.configs import CannotHoldError, changed_config, write_generation_config, write_json
+from moe_layer.hf.weights.container import Entry, replacing_model, split_into_files, write_files
+from moe_layer.hf.weights.dtypes import Fits, StoredDtypes
+from moe_layer.hf.weights.entries import carried_entries, trained_entries
+from moe_layer.hf.weights.layout import Layout
 from moe_layer.hf.weights.merging import breaks_a_tie
-from moe_layer.hf.weights.origin import Base
+from moe_layer.hf.weights.native import native_config, placed_by_hand
+from moe_layer.hf.weights.origin import Base, folder_of_tokenizer
+from moe_layer.hf.weights.other_files import copy_other_files
 from moe_layer.hf.weights.pieces import distinct_keys
-from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.skeleton import stock_twin, untie
+from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.tokenizer_files import write_tokenizer
+from moe_layer.lora.peft_layers import plain_key
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
+from moe_layer.parallel.unrounded import unrounded_keys
 
 DROPPABLE = ("selection_bias", "capacity_factor")
 # These shape training alone: a model without them gives the same outputs.
 _TRAINING_ONLY = {"aux_loss_weight", "aux_loss_scope", "z_loss_weight", "bias_update_rate", "jitter"}
 _TRAINING_ONLY |= {"skip_padding", "init_std", "backend", "fp8"}
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 class Export:
@@ -42,6 +46,8 @@ class Export:
     Args:
         model: gives the class, the configs, the layers' options and the origin. Its tensors are not read.
         tensors: meta tensors in the whole shapes and the dtypes of the weights, by state-dict key.
+        fits: says which tensors may go back to a narrower dtype of their base.
+        or_native: what the family's files cannot hold is written in our own layout, where it would be refused.
     """
 
     def __init__(
@@ -52,92 +58,104 @@ class Export:
         dtype: torch.dtype | None,
         max_shard_size: int | str = "5GB",
         drop: Collection[str] = (),
+        fits: Fits = lambda key, dtype: False,
+        or_native: bool = False,
     ) -> None:
         require_one_of("dtype", dtype, (None, *FLOATS))
         require(not isinstance(drop, str) and set(drop) <= set(DROPPABLE), "drop", f"a list out of {DROPPABLE}", drop)
-        model_class = next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule))
-        config = copy.deepcopy(model.config)
-        if breaks_a_tie(model):
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        stock = skeleton(model_class, config)
+        self.model = model
+        self.base: Base | None = None
+        self.obstacle: str | None = None  # why the family's own layout was not used
+        if foreign := [key for key in tensors if ".lora_" in key]:
+            raise ValueError(
+                f"only plain LoRA is merged as it is saved, and not {foreign[0]}. Merge any adapters first"
+            )
+        try:
+            entries = (
+                self._plan_native(tensors, dtype) if placed_by_hand(model) else self._plan(tensors, dtype, drop, fits)
+            )
+        except CannotHoldError as error:
+            if not or_native:
+                raise
+            self.base, self.obstacle, entries = None, str(error), self._plan_native(tensors, dtype)
+        self.trained = [entry for entry in entries if not entry.is_carried]
+        self.files = split_into_files(entries, max_shard_size)
+
+    def _plan(
+        self, tensors: dict[str, Tensor], dtype: torch.dtype | None, drop: Collection[str], fits: Fits
+    ) -> list[Entry]:
+        model = self.model
+        stock = stock_twin(model, untie(model.config) if breaks_a_tie(model) else model.config)
         if any(routed_experts(model)):
-            check_options(model, swap(skeleton(model_class, model.config)), drop)
+            check_options(model, swap(stock_twin(model, model.config)), drop)
         _check_tensors(stock, tensors, drop)
-
-        parameters = dict(stock.named_parameters())
-        own = {key: tensors[key].to(dtype if key in parameters else None) for key, *_ in distinct_keys(stock)}
-        main_dtype, held = own[next(iter(parameters))].dtype, list(stock.state_dict())
         self.base = base = Base.of(model)
-        if base is not None and base.is_larger:
-            stock = skeleton(type(base.whole), _with_language_model(base.config, config))
-        renamed = str if base is None else base.renamed
-        self._own_key = {renamed(key): key for key in own}
-        self.trained = published_entries(stock, {renamed(key): tensor for key, tensor in own.items()})
-        carried = [] if base is None else carried_entries(stock, base.files, set(map(renamed, held)), main_dtype)
-        self.files = split_into_files([*self.trained, *carried], max_shard_size)
+        layout, dtypes = Layout(stock, base), StoredDtypes(stock, tensors, base and base.files, dtype, fits)
 
-        self.config = stock.config
-        self.config.architectures = [type(stock).__name__]
-        for part in (self.config, *(getattr(self.config, name) for name in self.config.sub_configs)):
+        config = layout.whole.config
+        config.architectures = [type(layout.whole).__name__]
+        for name in (None, *config.sub_configs):
+            part, original = (getattr(each, name, None) if name else each for each in (config, base and base.config))
             if part is not None:
-                part.dtype = main_dtype
-        self.generation_config = model.generation_config if model.can_generate() else None
+                part.dtype = dtypes.of_config(getattr(original, "dtype", None))
+        if base is None:
+            self.config = json.loads(config.to_json_string())
+            return trained_entries(layout, dtypes)
+        self.config = changed_config(read_json(base.folder / CONFIG_NAME), base.config, config)
+        return trained_entries(layout, dtypes) + carried_entries(
+            layout, base.files, base.files.usual_dtype or dtypes.main
+        )
 
-    def values(self, fetch: Fetch) -> Iterator[Tensor]:
-        """Everything that the files hold, in their order."""
-        for _, chunks in self.chunks_of([entry for entries in self.files.values() for entry in entries], fetch):
-            yield from chunks
+    def _plan_native(self, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> list[Entry]:
+        def chunks(key: str, fetch: Fetch) -> Iterator[Tensor]:
+            return (fetch(key, box) for box in Box.whole(tensors[key].shape).chunks())
 
-    def chunks_of(self, entries: list[Entry], fetch: Fetch) -> Iterator[tuple[Entry, Iterator[Tensor]]]:
-        def fetch_own(key: str, box: Box) -> Tensor:
-            return fetch(self._own_key[key], box)
+        model, is_untied = self.model, breaks_a_tie(self.model)
+        repeats = {plain_key(key) for _, *others in distinct_keys(model) for key in others if not is_untied}
+        weights = {plain_key(key) for key, _ in model.named_parameters(remove_duplicate=False)}
+        weights -= set(map(plain_key, unrounded_keys(model)))
+        likes = {key: t.to(dtype if key in weights else None) for key, t in tensors.items() if key not in repeats}
+        main = functools.reduce(torch.promote_types, {like.dtype for key, like in likes.items() if key in weights})
+        self.config = native_config(model) | {"dtype": str(main).removeprefix("torch.")}
+        if is_untied:
+            self.config["tie_word_embeddings"] = False
+        return [Entry(key, like, functools.partial(chunks, key)) for key, like in likes.items()]
 
-        for entry in entries:
-            yield entry, map(methodcaller("to", entry.like.dtype), entry.chunks(fetch_own))
+    def values(self, fetch: Fetch, *, writes: bool = True) -> Iterator[Tensor]:
+        """Everything that the files hold, in their order. A rank that only sends leaves out what is carried over."""
+        for entries in self.files.values():
+            for entry in entries:
+                if writes or not entry.is_carried:
+                    yield from entry.values(fetch)
 
-    def write(self, folder: Path, values: Iterator[Tensor], tokenizer: Any) -> None:
-        """A model already in `folder` stays whole until every new file is written."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for abandoned in folder.glob(f"{PARTIAL}*"):
-            shutil.rmtree(abandoned)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as name:
-            partial = Path(name)
-            if self.base is None:
-                self.config.save_pretrained(partial)
-            else:
-                self.base.write_configs(partial, self.config)
-            if self.generation_config is not None:
-                # Its own save_pretrained refuses settings that generate merely ignores.
-                self.generation_config.to_json_file(partial / GENERATION_CONFIG_NAME)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(partial)
+    def write(self, folder: Path, values: Iterator[Tensor], tokenizer: Any, *, alone: bool = True) -> None:
+        """A model already in `folder` stays whole until every new file is written.
+
+        Args:
+            tokenizer: None for the one beside the weights that the model came from.
+            alone: no other process is writing to `folder`.
+        """
+        model, base = self.model, self.base
+        with replacing_model(folder, alone=alone) as partial:
+            if base is not None:
+                copy_other_files(base.folder, set(base.files.tensors.file_of.values()), partial)
+            write_json(partial / CONFIG_NAME, self.config)
+            if model.can_generate():
+                implied = None if base is None else GenerationConfig.from_model_config(copy.deepcopy(base.config))
+                write_generation_config(partial, model.generation_config, implied)
+            write_tokenizer(partial, tokenizer, folder_of_tokenizer(model))
             write_files(partial, self.files, values)
-            for stale in folder.iterdir():
-                if _WEIGHT_FILE.fullmatch(stale.name) and not (partial / stale.name).exists():
-                    stale.unlink()
-            for new in [path for path in partial.rglob("*") if path.is_file()]:
-                target = folder / new.relative_to(partial)
-                target.parent.mkdir(exist_ok=True)
-                new.replace(target)
-
-
-def _with_language_model(whole: PreTrainedConfig, text: PreTrainedConfig) -> PreTrainedConfig:
-    config = copy.deepcopy(whole)
-    (name,) = (name for name in config.sub_configs if getattr(config, name) is config.get_text_config())
-    setattr(config, name, text)
-    if not getattr(text, "tie_word_embeddings", True):
-        config.tie_word_embeddings = False
-    return config
 
 
 def check_options(model: PreTrainedModel, reloaded: PreTrainedModel, drop: Collection[str]) -> None:
+    """Raises unless `reloaded`, the swapped twin that a config alone gives, would route as `model` does."""
     for (name, experts), (_, stock) in zip(routed_experts(model), routed_experts(reloaded), strict=True):
         name = name.rpartition(".")[0]
         ours, theirs = _behaviour(experts.config), _behaviour(stock.config)
         for option in ours:
             if ours[option] != theirs[option] and option not in drop:
                 remedy = f". To go without it, pass drop=['{option}'] (--drop {option})" if option in DROPPABLE else ""
-                raise ValueError(
+                raise CannotHoldError(
                     f"{type(reloaded).__name__} cannot hold {option}={ours[option]!r}, which {name} has: plain "
                     f"transformers would run it with {option}={theirs[option]!r} and give other outputs{remedy}"
                 )
@@ -157,8 +175,10 @@ def _check_tensors(stock: PreTrainedModel, tensors: dict[str, Tensor], drop: Col
     wanted, name = stock.state_dict(), type(stock).__name__
     left_out = ("global_load", *drop)  # the last step's loads only serve training
     if extra := [key for key in tensors if key not in wanted and not key.endswith(left_out)]:
-        raise ValueError(f"{name} cannot hold {extra[0]} ({len(extra)} such tensors). Merge any adapters first")
+        raise CannotHoldError(f"{name} cannot hold {extra[0]} ({len(extra)} such tensors)")
     for key, *_ in distinct_keys(stock):
         if key not in tensors or tensors[key].shape != wanted[key].shape:
             found = f"has shape {list(tensors[key].shape)}" if key in tensors else "is missing"
-            raise ValueError(f"{name} needs {key} of shape {list(wanted[key].shape)} by its config, but it {found}")
+            raise CannotHoldError(
+                f"{name} needs {key} of shape {list(wanted[key].shape)} by its config, but it {found}"
+            )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-FORMAT = 2  # 1 had no checksums file, no stamp on its shards, and no place in the data but its step
+FORMAT = 3  # 1 had no checksums file and no stamp on its shards. 2 differs only in what a run's manifest holds
 MANIFEST = "checkpoint.json"
 CHECKSUMS = "SHA256SUMS"  # of every file but the shards, whose tensors carry their own
 SHARD_SUFFIX = ".distcp"

@@ -1,5 +1,6 @@
 """A LoRA job's model: frozen weights from a transformers folder, and adapters, which alone go into checkpoints."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,18 @@ import torch
 from moe_layer import hf
 from moe_layer.core.checks import require
 from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.hub import Origin, snapshot_of
 from moe_layer.hf.weights.packing import check_quantize
-from moe_layer.hf.weights.schemes import stored_scheme
+from moe_layer.hf.weights.schemes import Scheme, stored_schemes
 from moe_layer.hf.weights.skeleton import allocate, language_model_class, skeleton
 from moe_layer.lora import add_lora
 from moe_layer.lora.files import stored_settings
+from moe_layer.lora.targets import find_targets
 from moe_layer.nn.packed import draw_packed_experts, pack_experts
 from moe_layer.train.checkpoint.files import read_manifest
-from moe_layer.train.models.lora_base import OWN_BASE, absolute, recorded_base
-from moe_layer.train.models.source import FromConfig, Pretrained, Source
+from moe_layer.train.models.from_scratch import draw_hash_tables
+from moe_layer.train.models.lora_base import OWN_BASE, recorded_base
+from moe_layer.train.models.source import FromConfig, Pretrained, Source, download_weights
 from moe_layer.train.settings.config import Config, LoraConfig
 
 MOVED_REMEDY = "Put them back, or name their new place with model=FOLDER"
@@ -30,7 +34,7 @@ class Adapted:
     config: Any
     moe: dict[str, Any]
     base: str | int  # a transformers model, or the seed of random weights
-    settings: dict[str, Any]  # the rank, alpha and modules of `add_lora`
+    settings: dict[str, Any]  # the keywords of `add_lora`, but for the dropout
     job: Config
     quantize: str | None = None
     checkpoint: Path | None = None
@@ -42,6 +46,7 @@ class Adapted:
         torch.manual_seed(train.seed)
         model_class = language_model_class(self.config)
         if isinstance(self.base, str):
+            download_weights(self.base)
             options = {"config": self.config, "dtype": dtype, "lora": lora, "quantize": self.quantize}
             return hf.from_pretrained(self.base, model_class=model_class, **options, **self.moe, **sharding)
 
@@ -49,6 +54,7 @@ class Adapted:
         if self.quantize is not None:
             pack_experts(model, self.quantize)
         add_lora(model, **lora)
+        draw_hash_tables(model, self.base)
         torch.manual_seed(self.base)
         allocate(model, sharding.pop("ep_size", None), sharding, torch.device("cpu"), init_weights=True)
         draw_packed_experts(model, self.base)
@@ -59,15 +65,10 @@ class Adapted:
 class LoraPlan:
     plain: Source  # the model without adapters
     job: Config
-    base: str | int  # a hub name, an absolute path, or the seed of random weights with packed experts
+    base: str | int  # an `Origin` as text, or the seed of random weights with packed experts
     owns_base: bool  # it is the run folder's
     quantize: str | None
     earlier: dict[str, Any] | None = None  # the `lora` of `plain.checkpoint`, whose adapters the job goes on with
-
-    def start(self, world: Any, tokenizer: Any, *, resuming: bool) -> tuple[Any, dict[str, Any]]:
-        from moe_layer.train.adapters import start_with_adapters
-
-        return start_with_adapters(self, world, tokenizer, resuming=resuming)
 
 
 def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> LoraPlan | None:
@@ -75,14 +76,20 @@ def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> L
     manifest = {} if plain.checkpoint is None else read_manifest(plain.checkpoint)
     if "lora" in manifest:
         return _plan_to_go_on(plain, job, manifest, resuming)
-    quantize, scheme = job.model.quantize, stored_scheme(plain.name) if isinstance(plain, Pretrained) else None
+    quantize, scheme = job.model.quantize, experts_scheme(plain.name) if isinstance(plain, Pretrained) else None
     if job.lora.rank is None and job.lora.adapter is None:
         if job.lora != LoraConfig():
-            raise ValueError("lora.alpha, lora.dropout and lora.modules need lora.rank, or a preset: lora=experts")
-        if quantize is not None or scheme is not None:
-            cause = f"model.quantize={quantize} packs the experts" if quantize else f"{job.model.name} is quantised"
-            raise ValueError(f"{cause}, and quantised weights cannot train themselves: add adapters, with lora=experts")
+            raise ValueError(
+                "lora.alpha, lora.dropout, lora.modules and lora.experts need lora.rank, or a preset: lora=experts"
+            )
+        if quantize is not None:
+            raise ValueError(
+                f"model.quantize={quantize} packs the experts, and quantised weights cannot train themselves: add "
+                "adapters, with lora=experts"
+            )
         return None
+    if not (job.lora.experts or job.lora.modules or job.lora.adapter):
+        raise ValueError("lora.experts=false leaves nothing to train: set lora.modules too, or use lora=attention")
     if (adapter := job.lora.adapter) is not None:
         expected = "a folder with a PEFT adapter (for the adapters of a run, use model=RUN)"
         require(Path(adapter, "adapter_config.json").expanduser().is_file(), "lora.adapter", expected, adapter)
@@ -90,20 +97,27 @@ def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> L
         return LoraPlan(plain, job, job.train.seed, owns_base=False, quantize=quantize)
     check_quantize(quantize, scheme, "model.quantize")
     if isinstance(plain, Pretrained):
-        return LoraPlan(plain, job, absolute(plain.name), owns_base=False, quantize=quantize)
+        return LoraPlan(plain, job, plain.name, owns_base=False, quantize=quantize)
     return LoraPlan(plain, job, str(run_dir.resolve() / OWN_BASE), owns_base=True, quantize=quantize)
 
 
 def experts_format(job: Config, plain: Source) -> str | None:
-    """In which a job's experts will be packed, if they will. Reads no weights."""
+    """The format in which a job's experts will be packed, if they will. Reads no weights."""
     earlier = {} if plain.checkpoint is None else read_manifest(plain.checkpoint).get("lora", {})
     base = plain.name if isinstance(plain, Pretrained) else earlier.get("base")
-    scheme = None if base is None else stored_scheme(base)
+    scheme = None if base is None else experts_scheme(base)
     return earlier.get("quantize", job.model.quantize) if scheme is None else scheme.format
 
 
+def experts_scheme(name: str) -> Scheme | None:
+    """How the experts of a published model are quantised, if they are. None also if it is not there."""
+    with suppress(FileNotFoundError):
+        return next(iter(stored_schemes(snapshot_of(Origin.at(name)).folder, name)), None)
+    return None
+
+
 def base_may_move(manifest: dict[str, Any]) -> bool:
-    """Then `model.name` may differ from the checkpoint's, since the digest vouches for the weights."""
+    """Whether `model.name` may differ from the checkpoint's, because a digest vouches for the weights."""
     return manifest.get("lora", {}).get("base") is not None
 
 
@@ -122,17 +136,19 @@ def _plan_to_go_on(plain: Source, job: Config, manifest: dict[str, Any], resumin
     if resuming and base_may_move(manifest) and name is not None:
         renamed = name != manifest["config"]["model"]["name"]
         if renamed or (Path(name, "config.json").expanduser().is_file() and not Path(base).is_dir()):
-            base = absolute(name)
+            base = str(snapshot_of(Origin.at(name)).origin)
     try:
-        WeightFiles(base, None)
-    except ValueError as error:
+        if not (snapshot := snapshot_of(Origin.at(base))).on_hub:
+            WeightFiles(snapshot)
+    except (FileNotFoundError, ValueError) as error:
         raise ValueError(f"{checkpoint} holds adapters without their frozen weights: {error}. {remedy}") from error
-    return LoraPlan(plain, job, base, resuming and not base_may_move(manifest), quantize, earlier)
+    return LoraPlan(plain, job, str(snapshot.origin), resuming and not base_may_move(manifest), quantize, earlier)
 
 
 def _require_same_adapters(lora: LoraConfig, held: dict[str, Any], checkpoint: Path) -> None:
-    for key in ("rank", "alpha", "modules", "adapter"):
-        if (given := getattr(lora, key)) and given != held.get(key):
+    held = {"experts": True} | held
+    for key in ("rank", "alpha", "modules", "adapter", "experts"):
+        if (given := getattr(lora, key)) not in (getattr(LoraConfig(), key), held.get(key)):
             raise ValueError(
                 f"{checkpoint} has adapters with lora.{key}={held.get(key)}, not {given}. To change that, start from "
                 "what `moe-layer export` makes of it"
@@ -140,12 +156,23 @@ def _require_same_adapters(lora: LoraConfig, held: dict[str, Any], checkpoint: P
 
 
 def new_settings(lora: LoraConfig, source: Adapted) -> dict[str, Any]:
-    """What is not set is as the starting adapter has it."""
+    """The keywords of `add_lora` for a new run. What is not set is as the starting adapter has it."""
     if lora.adapter is None:
-        return {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules}
-    model = hf.swap(skeleton(language_model_class(source.config), source.config), **source.moe)
-    stored = stored_settings(model, lora.adapter)
+        return {"rank": lora.rank, "alpha": lora.alpha or lora.rank, "modules": lora.modules, "experts": lora.experts}
+    stored = stored_settings(_empty_model(source), lora.adapter)
     rank = lora.rank or stored["rank"]
     require(rank >= stored["rank"], "lora.rank", f"at least that of lora.adapter ({stored['rank']})", rank)
     alpha = lora.alpha or stored["alpha"] * rank / stored["rank"]
-    return {"rank": rank, "alpha": alpha, "modules": [*lora.modules, *stored["modules"]]}
+    return {"rank": rank, "alpha": alpha, "modules": [*lora.modules, *stored["modules"]], "experts": lora.experts}
+
+
+def layers_to_adapt(source: Adapted, modules: list[str]) -> list[str]:
+    """The full names of the layers that `modules` stand for. A tower is left out, since a job trains on text."""
+    model = _empty_model(source)
+    targets, decoder, head = find_targets(model, modules), model.get_decoder(), model.get_output_embeddings()
+    reached = {*decoder.modules(), model.get_input_embeddings(), head}
+    return [name for name in (*targets.layers, *targets.routers) if model.get_submodule(name) in reached]
+
+
+def _empty_model(source: Adapted) -> Any:
+    return hf.swap(skeleton(language_model_class(source.config), source.config), **source.moe)

@@ -1,50 +1,40 @@
 """The base of a LoRA run: the frozen weights that its checkpoints name and do not hold."""
 
-import hashlib
-import os
+import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_layer.core.boxes import Box
+from moe_layer.core.boxes import Box, fill_box
+from moe_layer.hf.weights.digest import checksum, digest
 from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.loading import checked_pieces
+from moe_layer.hf.weights.filling import checked_pieces
+from moe_layer.hf.weights.hub import Origin, snapshot_of
 from moe_layer.hf.weights.packing import Packing
 from moe_layer.hf.weights.pieces import Piece, distinct_keys
-from moe_layer.hf.weights.skeleton import shares
-from moe_layer.lora.peft_layers import plain_key
-from moe_layer.parallel.ranks import from_every_rank
+from moe_layer.parallel.checkpoint.manifest import WEIGHTS
 
 OWN_BASE = "lora-base"  # in the run folder, for weights that are in no transformers folder
+_FIRST_FACTOR = re.compile(r"(.*)\.(?:lora_A\.\w+\.weight|lora_embedding_A\.\w+|lora\.a)")
 
 
 def recorded_base(checkpoint: Path, manifest: dict[str, Any]) -> str:
-    """A hub name or an absolute path. The run's own base moves with the run."""
+    """An `Origin` as text. The run's own base moves with the run."""
     if "random_seed" in manifest["lora"]:
         raise ValueError(f"{checkpoint} adapts random packed experts, which serve to time a job and are in no file")
     return manifest["lora"]["base"] or str(checkpoint.resolve().parent.parent / OWN_BASE)
 
 
-def absolute(name: str) -> str:
-    """So that `export`, and PEFT, find a folder from anywhere."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.isdir(path) else name
-
-
-def digest_of_frozen(model: nn.Module) -> str:
-    """Of every frozen value, the same in any layout and precision. Call it on every rank."""
-    held, sums = shares(model), {}
-    for key, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            local, box, _ = held[key]
-            sums[plain_key(key), box] = sum(_checksum(local[chunk.within(box)], chunk) for chunk in box.chunks())
-    distinct = {part: value for theirs in from_every_rank(sums) for part, value in theirs.items()}  # replicas once
-    return _digest((key, value) for (key, _), value in distinct.items())
+def adapted_in(keys: Iterable[str]) -> list[str]:
+    """The full names of the layers beside the experts whose adapters are among these keys of a checkpoint."""
+    matches = (_FIRST_FACTOR.fullmatch(key.removeprefix(WEIGHTS)) for key in keys if key.startswith(WEIGHTS))
+    return sorted(match[1] for match in matches if match)
 
 
 class StoredBase:
@@ -54,12 +44,12 @@ class StoredBase:
     """
 
     def __init__(self, name: str, model: PreTrainedModel, quantize: str | None = None) -> None:
-        self.files = WeightFiles(name, None)
+        self.files = WeightFiles(snapshot_of(Origin.at(name)))
         self.parameters = {key: parameter.detach().float() for key, parameter in model.named_parameters()}
         self.first_key = first_key = {key: keys[0] for keys in distinct_keys(model) for key in keys}
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
         pieces = checked_pieces(model, self.files)
-        for piece in pieces:
+        for piece in sorted(pieces, key=lambda piece: piece.one_expert and _expert_of(piece)):
             self.pieces[first_key[piece.key]].append(piece)
         self.packing = Packing(model, self.files, pieces, quantize)
 
@@ -68,46 +58,38 @@ class StoredBase:
         """`parameters`, a tied one under each of its keys."""
         return {key: self.parameters[first] for key, first in self.first_key.items() if first in self.parameters}
 
+    def is_plain(self, key: str) -> bool:
+        """Whether the model computes with this tensor's stored values, and not with quantised ones."""
+        stored = [name for piece in self.pieces[self.first_key[key]] for name in piece.stored_keys]
+        return key not in self.packing.matrices and not any(name in self.files.quantised for name in stored)
+
     def __call__(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=torch.float32)  # as a selection bias is that the files lack
-        for piece in self.pieces[self.first_key[key]]:
-            if (part := piece.box & box).volume == 0:
-                continue
-            if key in self.packing.matrices:
-                values[part.within(box)] = self.packing.values(piece, part)
-            else:
-                self.files.read(piece, part, into=values[part.within(box)])
+        pieces = self.pieces[self.first_key[key]]
+        if pieces and pieces[0].one_expert:  # they are in the order of their experts, and there may be hundreds
+            start, stop = (
+                bisect_left(pieces, expert, key=_expert_of) for expert in (box.ranges[0].start, box.ranges[0].stop)
+            )
+            pieces = pieces[start:stop]
+        read = self.packing.values if key in self.packing.matrices else self.files.values
+        fill_box(values, box, ((piece.box, piece) for piece in pieces), read)
         return values
 
     def digest(self) -> str:
         """What `digest_of_frozen` gives for a model that was loaded from these files."""
-        return _digest(checksum for key in self.parameters for checksum in self._checksums(key))
+        return digest(part for key in self.parameters for part in self._checksums(key))
 
     def _checksums(self, key: str) -> Iterator[tuple[str, int]]:
         packing = self.packing
         if key not in packing.matrices:
-            yield from ((key, _checksum(self(key, box), box)) for box in Box.whole(self.parameters[key].shape).chunks())
+            yield from ((key, checksum(self(key, box), box)) for box in Box.whole(self.parameters[key].shape).chunks())
             return
         for piece in self.pieces[key]:
             for rows in packing.rows_of(key, piece.box).chunks():
                 parts = packing.read(piece, rows, torch.device("cpu"))
                 for (name, box), part in zip(packing.boxes(piece, rows).items(), parts, strict=True):
-                    yield name, _checksum(part, box)
+                    yield name, checksum(part, box)
 
 
-def _checksum(values: Tensor, box: Box) -> int:
-    """The bits of each value in bf16, which holds any byte exactly, times odd numbers for its place.
-
-    Modulo 2⁶⁴, the parts of a tensor add up.
-    """
-    total = values.bfloat16().view(torch.int16).long()
-    for axis in reversed(box.ranges):
-        total = (total * torch.arange(2 * axis.start + 1, 2 * axis.stop, 2, device=total.device)).sum(-1)
-    return int(total)
-
-
-def _digest(checksums: Iterable[tuple[str, int]]) -> str:
-    totals: dict[str, int] = defaultdict(int)
-    for key, checksum in checksums:
-        totals[key] = (totals[key] + checksum) % 2**64
-    return hashlib.sha256(repr(sorted(totals.items())).encode()).hexdigest()[:16]
+def _expert_of(piece: Piece) -> int:
+    return piece.box.ranges[0].start

@@ -1,22 +1,23 @@
 """Where a job's model comes from: a config, trained weights, a dense model to upcycle, or a checkpoint."""
 
 import copy
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from moe_layer import hf
 from moe_layer.core.checks import require
-from moe_layer.hf.weights.origin import Origin
+from moe_layer.hf.weights.configs import read_config
+from moe_layer.hf.weights.hub import Origin, Snapshot, snapshot_of
 from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.parallel import parallelize
 from moe_layer.train.checkpoint.files import find_checkpoint, read_manifest
+from moe_layer.train.models.from_scratch import draw_hash_tables, without_prediction_layers
 from moe_layer.train.settings.config import Config, ModelConfig, moe_overrides
 
 # The fields of MoEConfig that shape the weights, and the names that transformers' configs have for them.
@@ -26,6 +27,7 @@ _SIZES = {
     "num_experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
     "shared_intermediate_size": ("shared_expert_intermediate_size",),
 }
+_OF_POSITIONS = ("rope_parameters", "max_position_embeddings")  # which may change on a trained model
 
 
 class Source(Protocol):
@@ -57,6 +59,8 @@ class FromConfig:
         if self.checkpoint is not None and (self.checkpoint / GENERATION_CONFIG_NAME).exists():
             model.generation_config = GenerationConfig.from_pretrained(self.checkpoint)
         hf.swap(model, **self.moe)
+        if self.checkpoint is None:
+            draw_hash_tables(model, self.seed)
         torch.manual_seed(self.seed)  # for whoever materialises it
         return parallelize(model, init_weights=self.checkpoint is None, **sharding) if sharding else model
 
@@ -65,12 +69,13 @@ class FromConfig:
 class Pretrained:
     config: Any
     moe: dict[str, Any]
-    name: str
+    name: str  # an `Origin` as text
     checkpoint: None = None
 
     def build(self, **sharding: Any) -> Any:
-        model_class = language_model_class(self.config)
-        return hf.from_pretrained(self.name, dtype=torch.float32, model_class=model_class, **self.moe, **sharding)
+        download_weights(self.name)
+        options = {"config": self.config, "dtype": torch.float32, "model_class": language_model_class(self.config)}
+        return hf.from_pretrained(self.name, dequantize=True, **options, **self.moe, **sharding)
 
 
 @dataclass(frozen=True)
@@ -83,14 +88,40 @@ class Upcycled:
 
     def build(self, **sharding: Any) -> Any:
         dense = AutoModelForCausalLM.from_pretrained(
-            self.name, config=self.config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            download_weights(self.name),
+            config=self.config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
         )
         return hf.upcycle(dense, **self.options, **self.moe, **sharding)
 
 
 def files_of(model: ModelConfig, resumed: Path | None = None) -> str | None:
-    """The hub name or the folder that holds the model's config and tokenizer. None for a preset."""
-    return None if model.name is None else str(resumed or _checkpoint_in(model.name) or os.path.expanduser(model.name))
+    """The folder that holds the model's config and tokenizer. None for a preset."""
+    return None if model.name is None else str(resumed or _checkpoint_in(model.name) or _snapshot(model.name).folder)
+
+
+def agree_on_revision(model: ModelConfig, resumed: Path | None) -> None:
+    """Asks the hub, once for all ranks, for the model that the job will read. Call it on every rank, first."""
+    checkpoint = resumed or (None if model.name is None else _checkpoint_in(model.name))
+    if checkpoint is None and model.name is not None:
+        _snapshot(model.name, together=True)
+    elif checkpoint is not None and (base := read_manifest(checkpoint).get("lora", {}).get("base")):
+        with suppress(FileNotFoundError):  # it may have moved, which is dealt with later
+            snapshot_of(Origin.at(base), together=True)
+
+
+def download_weights(name: str) -> Path:
+    """Returns their folder. Call it on every rank."""
+    return _snapshot(name, together=True).with_weights(together=True)
+
+
+def _snapshot(name: str, *, together: bool = False) -> Snapshot:
+    try:
+        return snapshot_of(Origin.at(name), together=together and torch.distributed.is_initialized())
+    except FileNotFoundError as error:
+        raise ValueError(f"cannot read a model from model.name={name}: {error}") from error
 
 
 def new_model(job: Config, tokenizer: Any) -> Source:
@@ -112,19 +143,27 @@ def new_model(job: Config, tokenizer: Any) -> Source:
             if attribute := next((each for each in _SIZES[key] if hasattr(config, each)), None):
                 fields[attribute] = moe[key]
         config = _with_fields(config, fields, derive=name is None)
+        without_prediction_layers(config, model.config)
         return FromConfig(config, _with_defaults(moe, config), seed)
 
-    config = _with_fields(config, fields, derive=False)
     if checkpoint := _checkpoint_in(name):
+        config = _with_trained_fields(config, fields)
         require(not model.upcycle, "model.upcycle", "false for a checkpoint, which has experts already", True)
         return FromConfig(config, _inherited(read_manifest(checkpoint)["config"]["moe"]) | moe, seed, checkpoint)
+    assert model.name is not None
+    name = str(_snapshot(model.name).origin)
     if model.upcycle:
+        config = _with_fields(config, fields, derive=False)
         width, expert = config.intermediate_size, moe.pop("intermediate_size", config.intermediate_size)
         require(width % expert == 0, "moe.intermediate_size", f"a divisor of the dense width ({width})", expert)
         options = {"slices": width // expert, "noise": model.upcycle_noise, "seed": seed}
         return Upcycled(config, _with_defaults(moe, config), name, options)
-    if fields:
-        raise ValueError(f"model.config cannot change a trained MoE: edit the config.json of {name}, or use moe.*")
+    if others := [key for key in fields if key not in _OF_POSITIONS]:
+        raise ValueError(
+            f"model.config.{others[0]} cannot change a trained MoE, on which only {' and '.join(_OF_POSITIONS)} may be "
+            f"set: edit the config.json of {model.name}, or use moe.*"
+        )
+    config = _with_trained_fields(config, fields)
     return Pretrained(config, _with_defaults(moe, config), name)
 
 
@@ -139,12 +178,12 @@ def resumed_model(job: Config, checkpoint: Path) -> Source:
 def origin_name(source: Source) -> str | None:
     """The published checkpoint that the weights go back to. An export takes from it what the run does not load."""
     if isinstance(source, Pretrained):
-        return Origin.at(source.name).name
+        return source.name
     return None if source.checkpoint is None else recorded_origin(read_manifest(source.checkpoint))
 
 
 def recorded_origin(manifest: dict[str, Any]) -> str | None:
-    """Format 1 has only the name that was typed."""
+    """The `origin_name` of the run that saved `manifest`. Format 1 has only the name that was typed."""
     model = manifest.get("config", {}).get("model", {})
     typed = model.get("name") if model.get("pretrained") and not model.get("upcycle") else None
     return manifest.get("origin", None if typed is None or _checkpoint_in(typed) else typed)
@@ -160,7 +199,7 @@ def stop_at(model: Any, ids: list[int]) -> None:
 
 
 def check_expert_count(source: Source, ep: int) -> None:
-    """Before the data is tokenised, and in the job's own words."""
+    """Checks `parallel.ep` and `moe.top_k` before the data is tokenised, and in the job's own words."""
     config = source.config.get_text_config()
     held = next((getattr(config, name) for name in _SIZES["num_experts"] if hasattr(config, name)), None)
     if (experts := source.moe.get("num_experts", held)) is None:
@@ -199,10 +238,40 @@ def stock_config(name: str | None, architecture: str | None) -> Any:
     if name is None:
         require(architecture in CONFIG_MAPPING, "model.architecture", "a model type of transformers", architecture)
         return CONFIG_MAPPING[architecture]()
+    folder = _snapshot(name).folder
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        return read_config(folder)
+    except (FileNotFoundError, ValueError) as error:
         raise ValueError(f"cannot read a model from model.name={name}: {error}") from error
+
+
+def _with_trained_fields(config: Any, fields: dict[str, Any]) -> Any:
+    """Changes the language model's config within a multimodal one. What is not set of its RoPE stays as it is."""
+    text = config.get_text_config()
+    if isinstance(rope := fields.get("rope_parameters"), dict):
+        fields = fields | {"rope_parameters": _merged(getattr(text, "rope_parameters", None) or {}, rope)}
+    if (changed := _with_fields(text, fields, derive=False)) is text or text is config:
+        return config if changed is text else changed
+    (name,) = (name for name in config.sub_configs if getattr(config, name) is text)
+    setattr(config, name, changed)
+    return config
+
+
+def _merged(rope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Some families have one set of parameters for each type of layer."""
+    layer_types = [key for key, value in rope.items() if isinstance(value, dict)]
+    if layer_types and not changes.keys() <= set(layer_types):
+        raise ValueError(
+            f"this family has a RoPE for each type of layer: set model.config.rope_parameters.TYPE.KEY, with TYPE out "
+            f"of {', '.join(layer_types)}"
+        )
+    if layer_types:
+        return rope | {key: _merged(rope[key], value) for key, value in changes.items()}
+    merged = rope | changes
+    merged["rope_type"] = changes.get("rope_type") or changes.get("type") or rope.get("rope_type", "default")
+    if merged["rope_type"] == "default" and "factor" in changes:
+        raise ValueError("model.config.rope_parameters.factor does nothing without a rope_type, such as yarn")
+    return merged | ({"type": merged["rope_type"]} if "type" in merged else {})
 
 
 def _with_fields(config: Any, fields: dict[str, Any], *, derive: bool) -> Any:
@@ -210,15 +279,17 @@ def _with_fields(config: Any, fields: dict[str, Any], *, derive: bool) -> Any:
     if not fields:
         return config
     text = config.get_text_config()
-    for key in fields:
-        if not hasattr(text, key) and key != "head_dim":  # which models read if it is there
-            raise ValueError(f"there is no setting model.config.{key}: {type(text).__name__} has no such field")
     given = {text.attribute_map.get(key, key): value for key, value in copy.deepcopy(fields).items()}
     kept = {} if derive else text.to_dict()
     if "num_hidden_layers" in given:
         per_layer = ("layer_types", "mlp_layer_types", "no_rope_layers", "moe_layers")
         kept = {key: value for key, value in kept.items() if key not in per_layer}
     try:
-        return type(text)(**kept | given)
+        built = type(text)(**kept | given)
     except Exception as error:  # transformers' validation has exceptions of its own
         raise ValueError(f"model.config does not fit {type(text).__name__}: {error}") from error
+    for key in fields:
+        # A constructor consumes the keywords that it knows, and keeps any other. Models read head_dim if it is there.
+        if not hasattr(text, key) and key in vars(built) and key != "head_dim":
+            raise ValueError(f"there is no setting model.config.{key}: {type(text).__name__} has no such field")
+    return built

@@ -105,6 +105,7 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         itemsize=4 if train.precision == "fp32" else 2,
         lean=config.optimizer.precision == "lean",
         lora_rank=adapters["rank"],
+        adapts_experts=adapters.get("experts", True),
         packed=experts_format(config, source) if adapters["rank"] else None,
         zero_stage=config.engine.zero_stage if deepspeed else None,
         offloads=offload.get("device", "none") != "none",
@@ -126,4 +127,8 @@ def _adapters(config: Config, source: Source, model: Any) -> dict[str, Any]:
     if source.checkpoint is not None and (earlier := read_manifest(source.checkpoint).get("lora")):
         return earlier["settings"]
     stored: Any = {"rank": 0, "modules": []} if lora.adapter is None else stored_settings(model, lora.adapter)
-    return {"rank": lora.rank or stored["rank"], "modules": [*lora.modules, *stored["modules"]]}
+    return {
+        "rank": lora.rank or stored["rank"],
+        "modules": [*lora.modules, *stored["modules"]],
+        "experts": lora.experts,
+    }
