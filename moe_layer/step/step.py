@@ -19,6 +19,7 @@ from moe_layer.nn.fp8_reuse import reuse_fp8_weights
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.capture import noting_host_waits
+from moe_layer.step.halves import HalvedExperts
 from moe_layer.step.in_place import accumulating_in_place
 from moe_layer.step.layers import Layers, layers_of
 from moe_layer.step.pass_graphs import MicroBatch, PassGraphs
@@ -88,6 +89,7 @@ class Step:
         with (
             assigned([(layers, "is_steady", is_steady)]),
             self._fsdp_settings(),
+            self._halves.holding(len(batches)),
             nullcontext() if replays else self._in_python(),
         ):
             for index, batch in enumerate(batches):
@@ -137,7 +139,7 @@ class Step:
         self._is_prepared, layers, model = True, self._layers, self._model
         layers.prepare()
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self._parameters = list(model.parameters())
+        self._parameters, self._halves = list(model.parameters()), HalvedExperts(model)
         self._has_aux_loss = any(layer.config.has_aux_loss for _, layer in moe_layers(model))
         if self._asked_graphs or (self._asked_graphs is None and layers.device.type == "cuda"):
             if (obstacle := self._obstacle_to_graphs()) is None:
@@ -164,6 +166,7 @@ class Step:
             torch.is_autocast_enabled("cuda"),
             self._reduces_once and len(batches),
         ]
+        state += [self._halves.pays_for(len(batches))]
         state += [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
         own = len(batches), _digest(shapes), _digest(constants), hash(tuple(state)), self._layers.sheds_padding
         is_captured = self._graphs is not None and self._graphs.is_captured
