@@ -28,6 +28,7 @@ def install() -> None:
     """`import moe_layer` calls this, since a layer that is placed by hand passes through no other entry point."""
     actions: dict[str, Callable[[ModuleType], None]] = dict.fromkeys(_TRL_TRAINERS, _wrap_trl_trainer)
     actions["transformers.trainer"] = _wrap_trainer
+    actions["transformers.modeling_utils"] = _wrap_save_pretrained
     for name in actions.keys() & sys.modules.keys():
         actions.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(actions))
@@ -54,6 +55,21 @@ class _AfterImport:
 
 def _is_ours(model: Any) -> bool:
     return isinstance(model, nn.Module) and any(routed_experts(model))
+
+
+def _wrap_save_pretrained(module: Any) -> None:
+    stock = module.PreTrainedModel.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_ours(model):
+            from moe_layer.hf.weights.method import save_for_transformers
+
+            if save_for_transformers(model, inspect.signature(stock).bind(model, *args, **kwargs).arguments):
+                return
+        stock(model, *args, **kwargs)
+
+    module.PreTrainedModel.save_pretrained = save_pretrained
 
 
 def _wrap_trainer(module: Any) -> None:
