@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -125,18 +126,26 @@ def in_bf16(kind, folder, name, options, resume=None):
     return log, (fast_decoder_of(model).layers.compiles_whole, isinstance(dispatcher, FixedDispatcher))
 
 
+def three_runs_of_each(kinds, folder, options):
+    """In one process, since all of them share the compiled layers."""
+    for kind in kinds:
+        (want, _), (got, how) = in_bf16(kind, folder, f"stock-{kind}", None), in_bf16(kind, folder, kind, options)
+        assert how == (True, bool(options))
+        resumed, _ = in_bf16(kind, folder, f"resumed-{kind}", options, f"{kind}/checkpoint-2")
+        # In bf16 a near tie may fall either way, and these count so few tokens or pairs that one of them shows.
+        want = {key: values for key, values in want.items() if "accurac" not in key and "frac_" not in key}
+        for run in (got, resumed):
+            errors = {
+                key: np.nanmax(np.abs(np.subtract(run[key], want[key]))) for key in ("loss", "grad_norm", "eval_loss")
+            }
+            print(f"{kind}: the largest differences are {errors}", flush=True)
+            assert_same_run(run, want, rel=5e-2, abs=5e-2)
+            assert run["loss"] + run["eval_loss"] == pytest.approx(want["loss"] + want["eval_loss"], abs=1e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", TRAINERS)
-def test_on_a_gpu_in_bf16_through_an_evaluation_and_a_resume(kind, ranks, folder):
-    def run(*args):
-        return run_ranks(in_bf16, ranks, kind, folder, *args, device="cuda", init_group=ranks > 1)[0]
-
+@pytest.mark.parametrize("kinds", ["plain sft", "dpo kto", "grpo rloo"])
+def test_on_a_gpu_in_bf16_through_an_evaluation_and_a_resume(kinds, ranks, folder):
     options = {"ep_size": 2} if ranks > 1 else {}
-    (want, _), (got, how) = run("stock", None), run("ours", options)
-    assert how == (True, ranks > 1)
-    # In bf16 a near tie may fall either way, and these count so few tokens or pairs that one of them shows.
-    want = {key: values for key, values in want.items() if "accurac" not in key}
-    print({key: (got[key], values) for key, values in want.items() if "loss" in key or key == "grad_norm"})
-    assert_same_run(got, want, rel=5e-2, abs=5e-2)
-    assert_same_run(run("resumed", options, "ours/checkpoint-2")[0], want, rel=5e-2, abs=5e-2)
+    run_ranks(three_runs_of_each, ranks, kinds.split(), folder, options, device="cuda", init_group=ranks > 1)

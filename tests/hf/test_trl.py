@@ -23,7 +23,7 @@ TRAINERS["plain"], CONFIGS["plain"] = transformers.Trainer, transformers.Trainin
 GENERATING = ("grpo", "rloo")
 WORDS = [f"{'ab' * (n % 5)} word {n * n}" for n in range(32)]
 # Times, our own metrics, and totals that start again with a resumed process.
-UNREPEATABLE = "time|per_s|flop|mfu|memory|^comm/|^routing/|^train_loss|num_tokens"
+UNREPEATABLE = "time|per_s|flo[ps]|mfu|memory|^comm/|^routing/|^train_loss|num_tokens"
 LORA = {"rank": 2, "modules": ["self_attn"]}
 
 

@@ -176,7 +176,7 @@ def _packed_arguments(given: dict[str, Any], documents: Documents) -> dict[str, 
         if given.get(name) is not None:
             arguments[name] = documents.pack(given[name])
     # Given no mask, transformers would wait for the device to look for borders.
-    masks = {"attention_mask": documents.is_kept, "moe_mask": given.get("moe_mask", documents.is_kept)}
+    masks = {"attention_mask": documents.is_kept, "moe_mask": given.get("moe_mask", documents.is_real)}
     return arguments | masks | {"use_cache": False}
 
 

@@ -28,7 +28,9 @@ class Documents:
     batch_shape: torch.Size
     source: Tensor | None  # each token's index among the B·S, or beyond them; None where no token has moved
     is_kept: Tensor  # false for padding, which comes last
-    attends: Tensor  # false also for padding that is kept because it has a target
+    is_real: Tensor  # false also for padding that is kept because it has a target
+    attends: Tensor  # false for padding ahead of a sequence's first real token, and for what is not kept
+    reads_padding: bool  # whether anybody may read what the layers make of a token that is not real
     position_ids: Tensor  # from 0 in each document; padding is a document too
     _starts: dict[Reach, Tensor] = field(default_factory=dict)
 
@@ -71,14 +73,17 @@ class Batch:
     ) -> None:
         self.shape, self._device = like.shape[:2], like.device
         B, S = self.shape
+        self._keeps_padding = True  # perhaps, until the tokens are counted
         self._is_real = None if attention_mask is None else attention_mask != 0
         self._document = torch.arange(0, B * S, S, device=like.device)[:, None].expand(B, S)
         if position_ids is not None:
             self._document = self._document + F.pad(self._restarts(position_ids), (1, 0)).cumsum(1)
         if self._is_real is not None:
-            # With left padding, transformers' loss has the last padding token predict the first real one.
-            self._is_kept = self._is_real if has_target is None else self._is_real | has_target
             self._has_begun = self._is_real.cumsum(1) > 0
+            # With left padding, the usual loss has the last padding token predict the first real one.
+            if has_target is None:
+                has_target = F.pad(self._has_begun[:, 1:], (0, 1)) & ~self._has_begun
+            self._is_kept = self._is_real | has_target
 
     def count(self) -> tuple[int, bool]:
         """The tokens to keep, and whether padding lies only at the ends, with no target after the last real token.
@@ -90,41 +95,45 @@ class Batch:
         is_late_padding = self._has_begun & ~self._is_real
         resumes = is_late_padding[:, :-1] & self._is_real[:, 1:]
         irregular = (is_late_padding & self._is_kept).sum() + resumes.sum()
-        tokens, irregular = torch.stack([self._is_kept.sum(), irregular]).tolist()
+        tokens, real, irregular = torch.stack([self._is_kept.sum(), self._is_real.sum(), irregular]).tolist()
+        self._keeps_padding = tokens > real
         return tokens, irregular == 0
 
     def flattened(self, tokens: int) -> Documents:
         """As one sequence of so many tokens, which must have room for all that are kept."""
         size = self.shape.numel()
         if self._is_real is None:
-            return self._documents(torch.arange(tokens, device=self._device)[None])
+            return self._documents(torch.arange(tokens, device=self._device)[None], reads_padding=False)
         is_dropped = F.pad(~self._is_kept.flatten(), (0, max(tokens - size, 0)), value=True)
-        return self._documents(is_dropped.to(torch.uint8).argsort(stable=True)[None, :tokens])
+        return self._documents(
+            is_dropped.to(torch.uint8).argsort(stable=True)[None, :tokens], reads_padding=self._keeps_padding
+        )
 
     def in_rows(self) -> Documents:
         """In its own shape, for which nothing need be known on the host."""
         if self._is_real is None:
-            return self._documents(None)
+            return self._documents(None, reads_padding=True)
         B, S = self.shape
         order = (~self._is_kept).to(torch.uint8).argsort(dim=1, stable=True)
-        return self._documents(order + torch.arange(0, B * S, S, device=self._device)[:, None])
+        return self._documents(order + torch.arange(0, B * S, S, device=self._device)[:, None], reads_padding=True)
 
     def _restarts(self, position_ids: Tensor) -> Tensor:
         """Without a mask any jump begins a document, as in transformers. With one, positions may skip ahead."""
         step = position_ids.diff(dim=1)
         return step != 1 if self._is_real is None else (step <= 0) & self._is_real[:, 1:] & self._is_real[:, :-1]
 
-    def _documents(self, source: Tensor | None) -> Documents:
+    def _documents(self, source: Tensor | None, *, reads_padding: bool) -> Documents:
         def packed(values: Tensor) -> Tensor:
             return values if source is None else values.flatten()[source.clamp(max=values.numel() - 1)]
 
         document = packed(self._document)
         is_kept = torch.ones_like(document, dtype=torch.bool) if source is None else source < self.shape.numel()
-        attends = is_kept
+        attends = is_real = is_kept
         if self._is_real is not None:
             is_kept = is_kept & packed(self._is_kept)
-            attends = is_kept & packed(self._has_begun)
+            attends, is_real = is_kept & packed(self._has_begun), is_kept & packed(self._is_real)
         document = document.where(attends, -1)
         index = torch.arange(document.shape[1], device=self._device)
         begins = F.pad(document.diff(dim=1) != 0, (1, 0))
-        return Documents(self.shape, source, is_kept, attends, index - (index * begins).cummax(1).values)
+        position_ids = index - (index * begins).cummax(1).values
+        return Documents(self.shape, source, is_kept, is_real, attends, reads_padding, position_ids)

@@ -83,7 +83,7 @@ class DecoderLayers(Layers):
     def _packed_settings(self, layer: nn.Module, documents: Documents) -> list[Assignment]:
         attention, moe_parts, mixers = self._parts[layer]
         settings = [*attention, *((mixer, "forward", restarting_at(mixer, documents)) for mixer in mixers)]
-        if documents.source is not None:  # nobody will read what the experts make of padding
+        if not documents.reads_padding:
             settings += [(part, "config", _skipping_padding(part.config)) for part in moe_parts]
         return settings
 

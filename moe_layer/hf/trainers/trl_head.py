@@ -69,7 +69,7 @@ class _TrlHead:
         documents, mask = request.documents, given.get("attention_mask")
         if documents is not None:
             targets = documents.pack(targets).where(documents.is_kept, IGNORED)
-            mask = documents.attends if mask is None else documents.pack(mask != 0) & documents.is_kept
+            mask = documents.is_real
         hidden = layers_output.last_hidden_state
         hidden, weight, bias = head.operands(hidden if head.form.hidden_scale == 1 else hidden * head.form.hidden_scale)
         scale, softcap, _ = head.form.transform
