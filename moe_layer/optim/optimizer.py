@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_layer.core.checks import FLOATS, require
 from moe_layer.optim.members import Member, local, members_of
-from moe_layer.optim.offload import host_zeros_like, update_from_host
+from moe_layer.optim.offload import STAGING_BYTES, host_zeros_like, update_from_host
 from moe_layer.optim.rules import RULES, Group, check_group, state_bytes, state_dtypes
 from moe_layer.parallel.clip import clip_grad_norm_
 from moe_layer.parallel.placement import local_part
@@ -98,6 +98,12 @@ class RuleOptimizer(torch.optim.Optimizer):
             for group in self.param_groups
             for parameter in group["params"]
         )
+
+    def bytes_to_allocate(self) -> int:
+        """What the first step will still take of the GPU."""
+        if self._offload:
+            return min(self.state_bytes(), STAGING_BYTES)
+        return 0 if self.state else self.state_bytes()
 
     def state_dict(self) -> dict[str, Any]:
         self._wait_for_host_state()

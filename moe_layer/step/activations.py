@@ -29,6 +29,7 @@ class LayerSizes:
     recurrent: bool
     adapted_width: int  # the inputs and outputs of the linear layers that get adapters
     moe: MoEConfig | None
+    window: int | None = None  # the most keys that a query sees
 
     @classmethod
     def of(cls, block: nn.Module, adapted: Collection[nn.Module] = ()) -> "LayerSizes":
@@ -46,6 +47,7 @@ class LayerSizes:
             recurrent=any(isinstance(module, nn.Conv1d) for module in block.modules()),
             adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
             moe=stacks[0].config if stacks else None,
+            window=next(filter(None, (vars(module).get("sliding_window") for module in block.modules())), None),
         )
 
     @property

@@ -1,6 +1,7 @@
 """Chooses the least recomputation that fits beside whatever a running script holds on its GPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +81,9 @@ def _yet_to_allocate(model: nn.Module, optimizer: torch.optim.Optimizer | None, 
         held += size * (1 + has_grad)
         trained += size * parameter.requires_grad
         missing += size * (parameter.requires_grad and not has_grad)
+    inner: Any = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+    if hasattr(inner, "bytes_to_allocate"):  # as those of moe_layer.optim have
+        return missing + inner.bytes_to_allocate()
     if optimizer is not None:
         return missing + (0 if optimizer.state else 2 * trained)
     # Whatever is allocated beside the model is taken for the optimizer's.

@@ -41,8 +41,12 @@ class HalvedExperts:
             self._halves = {parameter: self._halves_of(parameter) for parameter in parameters}
             for experts in stacks:
                 stack.enter_context(self._standing_in(experts))
-            for halves in self._halves.values():  # a tied matrix once
-                stack.enter_context(halves.split())
+            if parameters:
+                # It lasts as long as the block, so that the halves can be joined even when memory has run out.
+                largest = max((halves.rounded for halves in self._halves.values()), key=Tensor.numel)
+                scratch = largest.new_empty(largest.numel(), dtype=torch.float32)
+                for halves in self._halves.values():  # a tied matrix once
+                    stack.enter_context(halves.split(scratch))
             yield
 
     def _halves_of(self, parameter: Tensor) -> "_Halves":
@@ -80,8 +84,7 @@ class _Halves:
     @torch.no_grad()
     def __init__(self, parameter: Any) -> None:
         self._parameter, self._whole = parameter, parameter.to_local().detach()
-        rounded, self._remainders = self._whole.view(-1).view(torch.int16).view(2, *self._whole.shape).unbind()
-        self.rounded = rounded.view(torch.bfloat16)
+        self.rounded, self._remainders = _as_halves(self._whole)
         self._nans = self._whole.new_full((), math.nan).expand_as(self._whole)
         sharded = DTensor.from_local(self.rounded, parameter.device_mesh, parameter.placements, run_check=False)
         self.stand_in: Any = nn.Parameter(sharded)
@@ -93,17 +96,24 @@ class _Halves:
         return self._parameter.to_local().data_ptr() == self._whole.data_ptr()
 
     @contextmanager
-    def split(self) -> Iterator[None]:
+    def split(self, scratch: Tensor) -> Iterator[None]:
         """Whoever has kept the fp32 parameter and reads it meanwhile gets NaNs, and never the shuffled halves."""
         from moe_layer.kernels import remainders  # imports Triton
 
-        remainders.split_(self._whole.clone(), self.rounded, self._remainders)
+        copy = scratch[: self._whole.numel()].view_as(self._whole)
+        remainders.split_(copy.copy_(self._whole), self.rounded, self._remainders)
         try:
             repoint_(self._parameter, self._nans)
             yield
         finally:
-            remainders.join_(self._whole, self.rounded.clone(), self._remainders.clone())
+            copy.view(torch.int32).copy_(self._whole.view(torch.int32))
+            remainders.join_(self._whole, *_as_halves(copy))
             repoint_(self._parameter, self._whole)
+
+
+def _as_halves(memory: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = memory.view(-1).view(torch.int16).view(2, *memory.shape).unbind()
+    return first.view(torch.bfloat16), second
 
 
 @torch.no_grad()

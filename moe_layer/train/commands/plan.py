@@ -22,6 +22,7 @@ from moe_layer.train.settings.arguments import parse
 from moe_layer.train.settings.command import Command
 from moe_layer.train.settings.config import DEFAULTS, Config, by_key
 
+_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _GB_AS_SOLD = 0.99 * GIB  # an H100 of "80 GB" has 79.2 GiB
 
 
@@ -94,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{ranks} × {args.gpu_memory:g} GB, EP {config.parallel.ep}, sequences of {config.train.seq_len:,} tokens")
     data = f"{job.data.summary}. The run ends at step {config.train.steps:,}" if job.data else "not read, nor checked"
     print(*request.notes, f"Data: {data}", *warnings, sep="\n")
-    print(*_report(plan, plan_storage(config, job.source, ranks)), sep="\n")
+    print(*_report(plan, plan_storage(config, job.source, ranks), config, ranks), sep="\n")
     return 0 if plan.fits else 1
 
 
@@ -114,7 +115,7 @@ def _rehearse_start(job: Resolved, request: Request, ranks: int) -> list[str]:
     return warnings
 
 
-def _report(plan: Plan, storage: Storage) -> list[str]:
+def _report(plan: Plan, storage: Storage, config: Config, ranks: int) -> list[str]:
     def table(title: str, rows: dict[str, int]) -> list[str]:
         return ["", f"{title:34}{'GiB':>9}", *(f"  {name:32}{size / GIB:9,.1f}" for name, size in rows.items())]
 
@@ -128,5 +129,21 @@ def _report(plan: Plan, storage: Storage) -> list[str]:
         *table("On each GPU", plan.parts | {"peak": plan.peak_bytes, "usable": plan.usable_bytes}),
         *table("Elsewhere", elsewhere),
         "",
+        _speed(plan, config, ranks),
         "This job fits." if plan.fits else f"{plan.advice()}.",
     ]
+
+
+def _speed(plan: Plan, config: Config, ranks: int) -> str:
+    """The range goes from sequences of one document to sequences of short ones."""
+    train = config.train
+
+    def span(low: str, high: str) -> str:
+        return low if low == high else f"{low} to {high}"
+
+    tokens = train.global_batch_size * train.seq_len / ranks
+    rates = span(*(f"{float(f'{tokens / seconds:.2g}'):,.0f}" for seconds in reversed(plan.step_seconds)))
+    longest = train.steps * plan.step_seconds[1]
+    unit, size = next(each for each in _UNITS if longest >= 2 * each[1] or each is _UNITS[-1])
+    times = span(*(f"{float(f'{train.steps * seconds / size:.2g}'):g}" for seconds in plan.step_seconds))
+    return f"On H100s, roughly {rates} tokens a second on each GPU, and {times} {unit} for {train.steps:,} steps."

@@ -16,13 +16,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 import moe_layer
 from moe_layer.parallel.startup.devices import host_name
 from moe_layer.parallel.watchdog import tick_seconds, wait_for_stall
+from moe_layer.train.launch.restarting import RESTARTING, start_again
 
 _GRACE_SECONDS = 2  # how long a failing rank waits for the others to fail alike
 _UNWINDING_SECONDS = 10  # how long a rank may go on after another has failed, to end in good order
@@ -72,6 +73,15 @@ class Alarm:
         self._is_reporting = True
         self._end(lambda: f"error: {self.whereabouts()}{message}. {_RESUME}", otherwise=f"error: {message}")
 
+    def restart(self, ceilings: str) -> None:
+        """Makes every rank start again. It returns only if that is impossible, as when another rank has failed."""
+        with suppress(RuntimeError):
+            if self._store.compare_set("restart", "", f"{self._rank}\n{ceilings}").startswith(
+                f"{self._rank}\n".encode()
+            ):
+                print(f"Rank {self._rank} on {host_name()} {RESTARTING}", flush=True)
+        self._threads[0].join()
+
     def whereabouts(self) -> str:
         """Sentences about the ranks that the others may be waiting for: the silent ones, or else the rarest places."""
         self._is_reporting = True
@@ -96,12 +106,25 @@ class Alarm:
                 place = None if self._is_reporting else _place_of_main_thread()
                 self._store.set(f"beat/{self._rank}", json.dumps(_Beat(number, host_name(), place)))
                 self._heard = self._store.compare_set(f"beat/{self._next}", "", "")
+                if self._store.check(["restart"]):
+                    self._restart_with_the_others()
                 if not self._is_reporting and self._store.check(["failure"]):
                     return self._follow_failure()
                 if self._closed.wait(self._tick):
                     return
         except RuntimeError:  # without a store, the collectives' own timeouts remain
             self._heard = None
+
+    def _restart_with_the_others(self) -> NoReturn:
+        """All go at once, since NCCL ends a process whose peer has gone."""
+        ceilings = self._store.get("restart").decode().partition("\n")[2]
+        self._store.add("restarting", 1)
+        deadline = time.monotonic() + _STORE_SECONDS
+        with suppress(RuntimeError):  # rank 0 may hold the store, and has seen the full count
+            while self._store.add("restarting", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.02)
+            time.sleep(0.1)
+        start_again(ceilings)
 
     def _follow_failure(self) -> None:
         message = self._store.get("failure").decode().partition("\n")[2]

@@ -19,6 +19,7 @@ from moe_layer.parallel.timeouts import all_groups
 from moe_layer.parallel.watchdog import handling_stalls
 from moe_layer.train.errors import JobError, LostPeerError, blaming_input, explaining_failures
 from moe_layer.train.launch.alarm import Alarm
+from moe_layer.train.launch.restarting import RESTARTING, Restart, start_again
 
 Result = TypeVar("Result")
 _TIME_TO_REPORT = timedelta(seconds=60)  # for a rank that fails before it has met the others
@@ -87,7 +88,9 @@ class World:
 class Launch:
     """What torchrun or DeepSpeed's launcher put in the environment. With neither, the job is one rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_restart: bool = False) -> None:
+        """`may_restart` says that the job is the whole program, so that its command line can be run again."""
+        self._may_restart = may_restart
         self.launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
         self.size = int(os.environ["WORLD_SIZE"]) if self.launched else 1
         self.rank = int(os.environ["RANK"]) if self.launched else 0
@@ -136,7 +139,11 @@ class Launch:
         alarm = self._alarm
         try:
             with explaining_failures(), nullcontext() if alarm is None else handling_stalls(alarm.stalled):
-                yield
+                try:
+                    yield
+                except Restart as request:
+                    self._restart(request.ceilings)
+                    raise
         except LostPeerError as error:
             raise JobError(f"{'' if alarm is None else alarm.whereabouts()}{error}") from error
         except JobError:
@@ -145,6 +152,14 @@ class Launch:
             if alarm is not None:
                 alarm.report(f"error: {type(error).__name__}: {' '.join(str(error).split())}")
             raise
+
+    def _restart(self, ceilings: str) -> None:
+        """Returns if the job cannot start again."""
+        if self._may_restart and self._alarm is not None:
+            self._alarm.restart(ceilings)
+        elif self._may_restart and self.size == 1:
+            print(f"The job {RESTARTING}", flush=True)
+            start_again(ceilings)
 
     def _connect(self, patience: timedelta, timeout: timedelta) -> dist.Store:
         self._has_tried = True

@@ -1,15 +1,21 @@
-"""The time of a step, well enough to rank the choices. The rates are an H100's; only their ratios matter."""
+"""The time of a step on H100s, well enough to rank the choices and to give a user its order."""
 
+from moe_layer.step.halves import LEAST_MICRO_BATCHES
 from moe_layer.train.planning.memory import frozen_expert_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
 _FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
 _MEMORY_BYTES = 2.9e12  # a second
 _LINK_BYTES = 315e9
+_HOST_LINK_BYTES = 25e9  # each way at once, when all GPUs of a node use it
+_ATTENTION_FLOPS = 320e12
+_SHORT_DOCUMENTS = 700  # tokens on average, as in the measurements behind _FLOPS
+_MUON_FLOPS = 30e3  # for each parameter, in experts of the usual shapes
 _EXPOSED = 0.3  # the share of FSDP2's collectives that computation does not hide
 _EXPOSED_TRANSFERS = 3  # of a chunk, in forward and backward together
 _LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
 _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
+_CAST_BYTES, _HALVING_BYTES = 10, 32  # of those, the casts; and what replaces them, once in a step
 _RECOMPUTING = {"none": 1.0, "experts": 1.10, "most": 1.16, "all": 1.22}
 
 
@@ -19,8 +25,32 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
     if setup.dp > 1:
         gathering += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
     total = setup.rows * setup.seq_len * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
-    each = _micro_batch_seconds(setup) + _exposed_exchange(setup, choice)
-    return total + micro_batches * each + gathering * (choice.reduces_once or micro_batches)
+    total += micro_batches * (_micro_batch_seconds(setup) + _exposed_exchange(setup, choice))
+    total += gathering if choice.reduces_once else gathering * micro_batches
+    return total - _casts_saved(setup, micro_batches) + _optimizer_seconds(setup, choice)
+
+
+def attention_seconds(setup: Setup, choice: Choice) -> float:
+    """What a step takes longer when each sequence is one document."""
+    flops = 0.0
+    for layer in setup.model.layers:
+        keys = min(setup.seq_len / 2, layer.window or setup.seq_len)  # that a query sees, on average
+        flops += 0 if layer.recurrent else 12 * layer.attention_width * max(keys - _SHORT_DOCUMENTS, 0)
+    repeated = 1.0 if choice.recompute == "all" else 0.8
+    return setup.rows * setup.seq_len * flops * repeated / _ATTENTION_FLOPS
+
+
+def _optimizer_seconds(setup: Setup, choice: Choice) -> float:
+    on_gpu = (16 * setup.trained + 2 * setup.state_bytes) / _MEMORY_BYTES + _MUON_FLOPS * setup.muon_parameters / _FLOPS
+    return max(on_gpu, setup.state_bytes / _HOST_LINK_BYTES if choice.offloads else 0) / setup.ranks
+
+
+def _casts_saved(setup: Setup, micro_batches: int) -> float:
+    """By holding the experts as two halves, where step/halves.py can."""
+    is_plain = setup.zero_stage is None and not setup.lora_rank and not setup.model.moes[0].fp8
+    if not is_plain or setup.dp > 1 or setup.itemsize > 2 or micro_batches < LEAST_MICRO_BATCHES:
+        return 0
+    return max(_CAST_BYTES * micro_batches - _HALVING_BYTES, 0) * setup.trained_experts / setup.ep / _MEMORY_BYTES
 
 
 def _token_seconds(setup: Setup) -> float:

@@ -1,5 +1,6 @@
 """A rank's GPU memory at its peak, in bytes by part. docs/memory.md explains each term."""
 
+from moe_layer.optim.offload import STAGING_BYTES
 from moe_layer.step.activations import UNUSED, loss_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
@@ -15,11 +16,15 @@ def usable_bytes(gpu_bytes: int, ranks: int) -> int:
 
 
 def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
-    lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup)
+    lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup, choice)
     passing = max(_moments_of_a_step(setup, choice), key=lambda parts: sum(parts.values()))
     holes = setup.activations.holes(choice.micro_batch_size * setup.seq_len)
     parts = lasting | passing | {"allocator's slack": UNUSED * sum(passing.values()) + holes}
     return {name: int(size) for name, size in parts.items() if size >= 1}
+
+
+def peak_bytes(setup: Setup, choice: Choice) -> int:
+    return sum(memory_parts(setup, choice).values())
 
 
 def frozen_expert_bytes(setup: Setup) -> float:
@@ -29,9 +34,10 @@ def frozen_expert_bytes(setup: Setup) -> float:
 
 def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     model, size = setup.model, setup.itemsize
-    trained = (setup.trained_dense + setup.trained_experts) / setup.ranks
+    trained, state = setup.trained / setup.ranks, setup.state_bytes / setup.ranks
     frozen = model.dense * size / setup.ranks if setup.lora_rank else 0
     frozen += frozen_expert_bytes(setup) / (setup.ep if setup.packed else setup.ranks) if setup.lora_rank else 0
+    frozen += 0 if setup.lora_rank else 4 * (model.frozen_dense + model.frozen_experts) / setup.ranks
     # The root stays gathered from forward to backward, and so do the layer that runs and the one that is next.
     gathered = model.dense if choice.reduces_once else model.root + 2 * max(layer.dense for layer in model.layers)
     if setup.packed and setup.ranks == 1:  # frozen weights are then used where they lie
@@ -43,23 +49,23 @@ def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     return {
         "weights": frozen + 4 * trained,
         "gradients": 4 * trained,
-        "optimizer": setup.moment_bytes * trained,
+        "optimizer": min(state, STAGING_BYTES) if choice.offloads else state,
         "gathered weights": gathered_bytes,
         "unreduced gradients": 4 * unreduced * choice.reduces_once,
         "FP8 weights": _fp8_copies(setup),
     }
 
 
-def _deepspeed_state(setup: Setup) -> dict[str, float]:
+def _deepspeed_state(setup: Setup, choice: Choice) -> dict[str, float]:
     """ZeRO keeps whole weights. From stage 1 it shards fp32 masters and AdamW, and from stage 2 the gradients."""
     size, stage = setup.itemsize, setup.zero_stage
     whole = setup.trained_dense + setup.trained_experts / setup.ep
-    shard = (setup.trained_dense + setup.trained_experts) / setup.ranks
+    shard = setup.trained / setup.ranks
     frozen = setup.model.dense * size + frozen_expert_bytes(setup) / setup.ep if setup.lora_rank else 0
     return {
         "weights": frozen + size * whole,
         "gradients": size * (shard if stage == 2 else whole),
-        "optimizer": 2 * size * whole if stage == 0 else 12 * shard * (not setup.offloads),
+        "optimizer": 2 * size * whole if stage == 0 else 12 * shard * (not choice.offloads),
         "FP8 weights": _fp8_copies(setup),
     }
 
@@ -81,7 +87,7 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     if setup.zero_stage is None:
         reduction = root * (size + 4 + 4 / setup.ranks)  # FSDP2 copies the root's gradients into an fp32 buffer
     else:
-        reduction = 4 * (setup.trained_dense + setup.trained_experts) / setup.ranks * (not setup.offloads)
+        reduction = 4 * setup.trained / setup.ranks * (not choice.offloads)
     return [
         {"activations": kept, "loss": loss},
         {"activations": kept, "one layer's backward": backward + size * head},

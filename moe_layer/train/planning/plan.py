@@ -1,11 +1,12 @@
-"""`plan_job`: the micro-batch and the recomputation of a job, and the memory that they take."""
+"""`plan_job`: how a job runs on its GPUs, and the memory and the time that this takes."""
 
 from dataclasses import dataclass, replace
 
 from moe_layer.train.models.source import Source
-from moe_layer.train.planning.memory import GIB, memory_parts, usable_bytes
-from moe_layer.train.planning.search import choose, remedies
-from moe_layer.train.planning.setup import Setup, setup_of
+from moe_layer.train.planning.cost import attention_seconds, step_seconds
+from moe_layer.train.planning.memory import GIB, memory_parts, peak_bytes, usable_bytes
+from moe_layer.train.planning.search import choose, next_smaller, remedies
+from moe_layer.train.planning.setup import Choice, Setup, setup_of
 from moe_layer.train.settings.config import Config
 
 _MARGIN_OF_ERROR = 0.1
@@ -13,15 +14,15 @@ _MARGIN_OF_ERROR = 0.1
 
 @dataclass(frozen=True)
 class Plan:
-    micro_batch_size: int
-    recompute: str
-    reduces_once: bool
+    choice: Choice
     dispatch: str
     micro_batches: int  # of a rank, in a step
     parts: dict[str, int]  # bytes, at the peak
     usable_bytes: int  # the GPU's, less the CUDA context and NCCL's buffers
+    step_seconds: tuple[float, float]  # on H100s, with short documents and with one for each sequence
+    next_peak_bytes: int | None  # of the choice to go on with if memory runs out all the same; None: there is none
     remedies: list[str]  # if it does not fit: changes, each of which is enough
-    tied_by: str | None  # the setting under which results depend on the micro-batch, if that kept it from being chosen
+    reasons: list[str]  # sentences about what was chosen, or could not be
 
     @property
     def peak_bytes(self) -> int:
@@ -44,14 +45,12 @@ class Plan:
         return [*self.choices(), f"{memory} ({parts})" if parts else memory, *([] if self.fits else [self.advice()])]
 
     def choices(self) -> list[str]:
-        reduced = "once a step" if self.reduces_once or self.micro_batches == 1 else "after each micro-batch"
-        lines = [
-            f"Plan: train.micro_batch_size={self.micro_batch_size} ({self.micro_batches} a step on each GPU), "
-            f"train.recompute={self.recompute}, gradients reduced {reduced}"
-        ]
-        if self.tied_by:
-            lines.append(f"The micro-batch was not chosen for speed, since with {self.tied_by} results depend on it")
-        return lines
+        choice, count = self.choice, self.micro_batches
+        batches = f"{count} micro-batch{'es' if count > 1 else ''}"
+        sequences = f"{choice.micro_batch_size} sequence{'s' if choice.micro_batch_size > 1 else ''}"
+        reduced = "once a step" if choice.reduces_once or count == 1 else "after each micro-batch"
+        plan = f"Plan: {batches} of {sequences} on each GPU, train.recompute={choice.recompute}"
+        return [f"{plan}, gradients reduced {reduced}", *self.reasons]
 
     def advice(self) -> str:
         """For a plan that does not fit."""
@@ -61,17 +60,51 @@ class Plan:
         return f"This job {verdict}: it needs {need}. {remedy}"
 
 
-def plan_job(config: Config, source: Source, ranks: int, gpu_bytes: int) -> Plan:
-    """Keeps what the settings fix, and changes nothing in them. `gpu_bytes` is a GPU's whole memory."""
-    setup = setup_of(config, source, ranks)
-    tied_by = None if setup.micro_batch_size else _what_depends_on_the_micro_batch(config, setup)
-    if tied_by:
+def plan_job(
+    config: Config,
+    source: Source,
+    ranks: int,
+    gpu_bytes: int,
+    *,
+    earlier: Config | None = None,
+    ceiling: int | None = None,
+) -> Plan:
+    """Keeps what the settings fix, and changes nothing in them. `gpu_bytes` is a GPU's whole memory.
+
+    Args:
+        earlier: the settings that the run has had so far. Their choices stay while they fit, so that its sums keep
+            their order.
+        ceiling: the `next_peak_bytes` of a plan that has run out of memory.
+    """
+    setup, reasons = setup_of(config, source, ranks), []
+    if setup.micro_batch_size is None and (tied_by := _what_depends_on_the_micro_batch(config, setup)):
         setup = replace(setup, micro_batch_size=config.train.fallback_micro_batch_size or setup.rows)
-    choice = choose(setup, gpu_bytes)
-    micro_batches = setup.rows // choice.micro_batch_size
-    dispatch, parts = "fixed" if setup.fixed_dispatch else "counted", memory_parts(setup, choice)
-    plan = Plan(*choice, dispatch, micro_batches, parts, usable_bytes(gpu_bytes, ranks), [], tied_by)
-    return plan if plan.fits else replace(plan, remedies=remedies(setup, gpu_bytes))
+        reasons.append(f"The micro-batch was not chosen for speed, since with {tied_by} results depend on it")
+    usable = usable_bytes(gpu_bytes, ranks)
+    room = usable if ceiling is None else min(usable, ceiling)
+    choice = choose(setup if earlier is None else _as_before(setup, earlier), room)
+    if earlier is not None and peak_bytes(setup, choice) > room:
+        choice = choose(setup, room)
+    if choice.offloads and setup.offloads is None:
+        reasons.append("The optimizer's state is kept in host memory (optimizer.offload), since nothing else fits")
+
+    seconds, smaller = step_seconds(setup, choice), next_smaller(setup, choice)
+    return Plan(
+        choice,
+        "fixed" if setup.fixed_dispatch else "counted",
+        setup.rows // choice.micro_batch_size,
+        memory_parts(setup, choice),
+        usable,
+        (seconds, seconds + attention_seconds(setup, choice)),
+        smaller and peak_bytes(setup, smaller),
+        [] if peak_bytes(setup, choice) <= usable else remedies(setup, gpu_bytes),
+        reasons,
+    )
+
+
+def _as_before(setup: Setup, earlier: Config) -> Setup:
+    names = ("micro_batch_size", "recompute", "reduce_once")
+    return replace(setup, **{name: getattr(earlier.train, name) for name in names if getattr(setup, name) is None})
 
 
 def _what_depends_on_the_micro_batch(config: Config, setup: Setup) -> str | None:

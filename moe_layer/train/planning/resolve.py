@@ -13,6 +13,7 @@ from moe_layer.train.data import Data, load_tokenizer, seq_len_for
 from moe_layer.train.models.lora import LoraPlan, plan_lora
 from moe_layer.train.models.source import Source, check_expert_count, files_of, new_model, resumed_model
 from moe_layer.train.planning.plan import Plan, plan_job
+from moe_layer.train.planning.setup import Choice
 from moe_layer.train.planning.sizes import empty_model
 from moe_layer.train.run.agreement import require_agreement
 from moe_layer.train.run.messages import nothing_left
@@ -20,7 +21,7 @@ from moe_layer.train.run.request import Request, Start
 from moe_layer.train.settings.config import Config, by_key, changed
 from moe_layer.train.settings.values import as_arguments
 
-_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once")
+_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once", "optimizer.offload")  # as in `Choice`
 _STEPS_BETWEEN_MOVES = 100
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
 
@@ -33,6 +34,7 @@ class Hardware:
     gpu_bytes: int | None = None  # of the smallest GPU; None: the job runs on CPUs
     talks_through_host: bool = False  # as gloo does
     rank: int = 0
+    plan_ceiling: int | None = None  # bytes; larger plans have run out of memory
 
 
 @dataclass(frozen=True)
@@ -177,18 +179,14 @@ def _with_speed_settings(
     train = config.train
     if hardware.gpu_bytes is None:
         share = train.global_batch_size // hardware.ranks
-        choices = (train.fallback_micro_batch_size or share, "none", False)
-        return _filled(config, dict(zip(_PLANNED, choices, strict=True))), None
+        choice = Choice(train.fallback_micro_batch_size or share, "none")
+        return _filled(config, dict(zip(_PLANNED, choice, strict=True))), None
 
-    plan = None
-    if saved is not None and _layout(saved.config, saved.ranks) == _layout(config, hardware.ranks):
-        # The run's choices stay while they fit, so that its sums keep their order.
-        as_before = _filled(config, {key: by_key(saved.config)[key] for key in _PLANNED})
-        plan = plan_job(as_before, source, hardware.ranks, hardware.gpu_bytes)
-    if plan is None or not plan.fits:
-        plan = plan_job(config, source, hardware.ranks, hardware.gpu_bytes)
-    values = dict(zip(_PLANNED, (plan.micro_batch_size, plan.recompute, plan.reduces_once), strict=True))
-    return _filled(config, values | {"parallel.dispatch": plan.dispatch}), plan
+    is_alike = saved is not None and _layout(saved.config, saved.ranks) == _layout(config, hardware.ranks)
+    earlier = saved.config if saved is not None and is_alike else None
+    plan = plan_job(config, source, hardware.ranks, hardware.gpu_bytes, earlier=earlier, ceiling=hardware.plan_ceiling)
+    choice = plan.choice._replace(offloads=plan.choice.offloads and config.engine.name == "fsdp")  # not DeepSpeed's own
+    return _filled(config, dict(zip(_PLANNED, choice, strict=True)) | {"parallel.dispatch": plan.dispatch}), plan
 
 
 def _layout(config: Config, ranks: int) -> tuple[int, ...]:

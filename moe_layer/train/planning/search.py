@@ -5,21 +5,30 @@ from dataclasses import replace
 
 from moe_layer.step.recompute import LEVELS
 from moe_layer.train.planning.cost import step_seconds
-from moe_layer.train.planning.memory import memory_parts, usable_bytes
+from moe_layer.train.planning.memory import peak_bytes, usable_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
 _AS_QUICK = 1.01  # less is not worth memory
+_CLEARLY_SMALLER = 0.95
 _MOST_RANKS = 4096  # that a remedy names
 _SHORTEST_ROW = 512
 
 
-def choose(setup: Setup, gpu_bytes: int) -> Choice:
-    """Of those that are about the quickest, the smallest. If nothing fits, the smallest of all."""
-    if fitting := _fitting(setup, gpu_bytes):
+def choose(setup: Setup, room: int) -> Choice:
+    """Of those that fit and are about the quickest, the smallest. If nothing fits, the smallest of all."""
+    if fitting := _within(setup, room):
+        fitting = [choice for choice in fitting if not choice.offloads] or fitting
         seconds = {choice: step_seconds(setup, choice) for choice in fitting}
         quick = [choice for choice in fitting if seconds[choice] <= _AS_QUICK * min(seconds.values())]
-        return min(quick, key=lambda choice: _peak(setup, choice))
-    return min(_choices(setup), key=lambda choice: _peak(setup, choice))
+        return min(quick, key=lambda choice: peak_bytes(setup, choice))
+    return min(_choices(setup), key=lambda choice: peak_bytes(setup, choice))
+
+
+def next_smaller(setup: Setup, choice: Choice) -> Choice | None:
+    """What to try when `choice` has run out of memory: one that is clearly smaller, or else the smallest."""
+    peak = peak_bytes(setup, choice)
+    smaller = choose(setup, int(_CLEARLY_SMALLER * peak))
+    return smaller if peak_bytes(setup, smaller) < peak else None
 
 
 def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
@@ -43,15 +52,16 @@ def _choices(setup: Setup) -> Iterator[Choice]:
         for recompute in [setup.recompute] if setup.recompute else LEVELS:
             may_wait = size < setup.rows and setup.zero_stage is None and not (setup.packed and setup.ranks == 1)
             for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
-                yield Choice(size, recompute, once)
+                for offloads in (False, True) if setup.offloads is None else [setup.offloads]:
+                    yield Choice(size, recompute, once, offloads)
+
+
+def _within(setup: Setup, room: int) -> list[Choice]:
+    return [choice for choice in _choices(setup) if peak_bytes(setup, choice) <= room]
 
 
 def _fitting(setup: Setup, gpu_bytes: int) -> list[Choice]:
-    return [choice for choice in _choices(setup) if _peak(setup, choice) <= usable_bytes(gpu_bytes, setup.ranks)]
-
-
-def _peak(setup: Setup, choice: Choice) -> int:
-    return sum(memory_parts(setup, choice).values())
+    return _within(setup, usable_bytes(gpu_bytes, setup.ranks))
 
 
 def _divisors(number: int) -> list[int]:
@@ -96,9 +106,14 @@ def _more_expert_parallelism(setup: Setup) -> Changes:
 
 def _leaner_optimizer(setup: Setup) -> Changes:
     if setup.zero_stage is not None:
-        yield "engine=fsdp", replace(setup, zero_stage=None, offloads=False)
+        yield "engine=fsdp", replace(setup, zero_stage=None, offloads=None)
     elif not setup.lean:
         yield "optimizer.precision=lean", replace(setup, lean=True)
+
+
+def _state_on_the_host(setup: Setup) -> Changes:
+    if setup.zero_stage is None and setup.offloads is False:
+        yield "optimizer.offload=true", replace(setup, offloads=True)
 
 
 def _smaller_adapters(setup: Setup) -> Changes:
@@ -135,6 +150,7 @@ _KINDS = (
     _smaller_micro_batch,
     _usual_settings,
     _more_expert_parallelism,
+    _state_on_the_host,
     _leaner_optimizer,
     _smaller_adapters,
     _packed_experts,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_layer.lora.files import stored_settings
+from moe_layer.optim.rules import state_bytes
 from moe_layer.parallel.dispatch.connect import suits_fixed_dispatch
 from moe_layer.step.activations import Activations
 from moe_layer.train.checkpoint.files import read_manifest
@@ -19,6 +20,7 @@ class Choice(NamedTuple):
     micro_batch_size: int
     recompute: str
     reduces_once: bool = False  # weights stay gathered, and their gradients unreduced, through a step
+    offloads: bool = False  # the optimizer's state is in host memory
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class Setup:
     lora_rank: int  # 0: all weights train
     packed: str | None  # the format of frozen experts
     zero_stage: int | None  # None: FSDP2
-    offloads: bool  # DeepSpeed keeps the optimizer on the host
+    offloads: bool | None  # None: only if nothing else fits
     fused_loss: bool
     dispatch: str | None  # None: open
     compiled: bool
     adapts_experts: bool = True  # if there are adapters
+    optimizer: str = "adamw"
 
     @property
     def rows(self) -> int:
@@ -74,24 +77,36 @@ class Setup:
     @property
     def trained_dense(self) -> int:
         width = self.model.adapted_root_width + sum(layer.adapted_width for layer in self.model.layers)
-        return self.lora_rank * width if self.lora_rank else self.model.dense
+        return self.lora_rank * width if self.lora_rank else self.model.dense - self.model.frozen_dense
 
     @property
     def trained_experts(self) -> int:
         adapters = self.adapts_experts * sum(layer.expert_adapters for layer in self.model.layers)
-        return self.lora_rank * adapters if self.lora_rank else self.model.experts
+        return self.lora_rank * adapters if self.lora_rank else self.model.experts - self.model.frozen_experts
 
     @property
-    def moment_bytes(self) -> int:
-        """AdamW's, for each parameter that trains."""
-        return 2 if self.lean else 8
+    def trained(self) -> int:
+        return self.trained_dense + self.trained_experts
+
+    @property
+    def muon_parameters(self) -> int:
+        """The embedding and the head stay with AdamW. So do the layers' few vectors, which are not told apart here."""
+        if self.optimizer != "muon":
+            return 0
+        return self.trained if self.lora_rank else max(self.trained - self.model.root, self.trained_experts)
+
+    @property
+    def state_bytes(self) -> int:
+        """The optimizer's, of all ranks."""
+        muon, adamw = (state_bytes(rule, "lean" if self.lean else "fp32") for rule in ("muon", "adamw"))
+        return muon * self.muon_parameters + adamw * (self.trained - self.muon_parameters)
 
 
 def setup_of(config: Config, source: Source, ranks: int) -> Setup:
     """What the settings leave open is taken as it is on a GPU."""
     train, model = config.train, empty_model(source)
     adapters = _adapters(config, source, model)
-    sizes, deepspeed = sizes_of(model, adapters["modules"]), config.engine.name == "deepspeed"
+    sizes, deepspeed = sizes_of(model, adapters["modules"], train.freeze), config.engine.name == "deepspeed"
     offload = config.engine.config.get("zero_optimization", {}).get("offload_optimizer") or {}
     return Setup(
         model=sizes,
@@ -108,10 +123,11 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         adapts_experts=adapters.get("experts", True),
         packed=experts_format(config, source) if adapters["rank"] else None,
         zero_stage=config.engine.zero_stage if deepspeed else None,
-        offloads=offload.get("device", "none") != "none",
+        offloads=offload.get("device", "none") != "none" if deepspeed else config.optimizer.offload,
         fused_loss=train.loss == "fused",
         dispatch=config.parallel.dispatch or ("counted" if _suits_counted_dispatch(config, sizes) else None),
         compiled=train.compile is not False,
+        optimizer=config.optimizer.name,
     )
 
 

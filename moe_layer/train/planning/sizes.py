@@ -1,5 +1,6 @@
 """The sizes of a model that decide its memory and its time, read from its modules on the meta device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.lora.targets import find_targets
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.experts import routed_experts
+from moe_layer.optim.patterns import matching
 from moe_layer.step.activations import LayerSizes, count_parameters
 from moe_layer.train.models.source import Source, Upcycled
 
@@ -23,6 +26,8 @@ class ModelSizes:
     layers: tuple[LayerSizes, ...]
     adapts_head: bool = False
     adapted_root_width: int = 0  # the inputs and outputs of the embedding and the head, if they get adapters
+    frozen_dense: int = 0  # parameters that `train.freeze` names
+    frozen_experts: int = 0
 
     @property
     def dense(self) -> int:
@@ -45,11 +50,14 @@ def empty_model(source: Source) -> Any:
     return hf.upcycle(dense, **source.options, **source.moe)
 
 
-def sizes_of(model: Any, adapted_modules: list[str]) -> ModelSizes:
+def sizes_of(model: Any, adapted_modules: list[str], freeze: Sequence[str] = ()) -> ModelSizes:
     head = model.get_output_embeddings().weight
     adapted = {model.get_submodule(name) for name in find_targets(model, adapted_modules).layers}
     blocks = find_blocks(model)
     layers = tuple(LayerSizes.of(block, adapted) for block in blocks)
     ends = [end in adapted for end in (model.get_input_embeddings(), model.get_output_embeddings())]
     root = count_parameters(model) - sum(map(count_parameters, blocks))
-    return ModelSizes(head.shape[1], head.numel(), root, layers, ends[1], sum(ends) * sum(head.shape))
+    frozen = matching(model, freeze, "train.freeze") if freeze else set()
+    stacked = {parameter for _, experts in routed_experts(model) for parameter in experts.parameters()}
+    counts = (sum(parameter.numel() for parameter in part) for part in (frozen - stacked, frozen & stacked))
+    return ModelSizes(head.shape[1], head.numel(), root, layers, ends[1], sum(ends) * sum(head.shape), *counts)

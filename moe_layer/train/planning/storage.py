@@ -18,15 +18,15 @@ class Storage(NamedTuple):
 
 def plan_storage(config: Config, source: Source, ranks: int) -> Storage:
     setup = setup_of(config, source, ranks)
-    trained = setup.trained_dense + setup.trained_experts
+    model, stored = setup.model, setup.trained
+    stored += 0 if setup.lora_rank else model.frozen_dense + model.frozen_experts
     # DeepSpeed's checkpoints hold the weights, and their fp32 masters too.
-    checkpoint = trained * (4 + setup.moment_bytes + (setup.itemsize if setup.zero_stage else 0))
-    saves = -(-config.train.steps // config.checkpoint.every) if config.checkpoint.every else 0
-    if config.train.epochs is not None and saves:
-        saves = config.checkpoint.keep + 1  # the steps are not known before the data is
-    disk = checkpoint * min(saves, config.checkpoint.keep + 1)  # the oldest goes when the newest is whole
-    saving = checkpoint / ranks if saves else 0
-    offloaded = 16 * trained / ranks if setup.offloads else 0
+    checkpoint = stored * (4 + (setup.itemsize if setup.zero_stage else 0)) + setup.state_bytes
+    disk = checkpoint * config.checkpoint.most_on_disk(1, config.train.steps)
+    saving = checkpoint / ranks if config.checkpoint.saves else 0
+    offloaded = 0.0
+    if setup.offloads:  # DeepSpeed's masters and gradients go with the moments
+        offloaded = (setup.state_bytes + (0 if setup.zero_stage is None else 8 * setup.trained)) / ranks
     host = max(saving + offloaded, _loading(setup, source))
     return Storage(checkpoint, int(disk + _own_base(setup, source)), int(host))
 

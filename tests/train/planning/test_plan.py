@@ -28,15 +28,41 @@ def test_the_plan_is_the_one_that_ran_and_its_peak_is_within_a_tenth(
 ):
     assert main(["plan", *settings.split()]) == 0
     output = capsys.readouterr().out
-    assert re.search(rf"train\.micro_batch_size={micro_batch} .*train\.recompute={recompute},", output)
+    assert re.search(rf"of {micro_batch} sequences? on each GPU, train\.recompute={recompute},", output)
     assert float(re.search(r"peak +([\d.]+)", output)[1]) == pytest.approx(reserved, rel=0.1)
 
 
 def test_a_job_that_cannot_fit_is_told_of_changes_that_each_make_it_fit(capsys):
-    settings = [QWEN, "parallel.ep=4", "--gpus", "4"]
+    settings = [QWEN, "parallel.ep=4", "--gpus", "4", "optimizer.offload=false"]
     assert main(["plan", *settings]) == 1
     output = capsys.readouterr().out
     assert "8 GPUs with parallel.ep=8" in output
     remedies = re.findall(r"with ((?:lora|optimizer|train)\.\w+=\w+)[,.]", output)
-    assert remedies
+    assert "optimizer.offload=true" in remedies
     assert all(main(["plan", *settings, remedy]) == 0 for remedy in remedies)
+
+
+def parts_of(capsys, *settings):
+    assert main(["plan", QWEN, "train.micro_batch_size=1", "train.recompute=all", *settings]) == 0
+    output = capsys.readouterr().out
+    return {
+        name: float(size.replace(",", "")) for name, size in re.findall(r"  (\w[^\n]*?) +([\d.,]+)\n", output)
+    }, output
+
+
+def test_the_state_is_counted_by_its_rule_and_goes_to_the_host_only_when_nothing_else_fits(capsys):
+    experts, ends, dense = (count / 2**30 for count in (28.991e9, 0.622e9, 1.541e9))  # ends: the embedding and the head
+    parts, output = parts_of(capsys, "parallel.ep=8", "optimizer.name=muon")
+    assert parts["optimizer"] == pytest.approx((4 * (experts + dense) + 4 * ends) / 8, abs=0.06)
+    assert "optimizer.offload" not in output
+    assert re.search(r"roughly 1\d,000 to 1\d,000 tokens a second on each GPU, and [\d.]+ to [\d.]+ days", output)
+
+    parts, _ = parts_of(capsys, "parallel.ep=8", "train.freeze=[experts]")
+    want = {"weights": 4 * (experts + dense) / 8, "gradients": 4 * dense / 8, "optimizer": 8 * dense / 8}
+    assert {name: parts[name] for name in want} == pytest.approx(want, abs=0.06)
+
+    parts, output = parts_of(capsys, "parallel.ep=4", "checkpoint.every=0")
+    assert "kept in host memory (optimizer.offload), since nothing else fits" in output
+    assert (parts["optimizer"], parts["host memory, for each GPU"]) == pytest.approx(
+        (0.5, 2 * (experts + dense)), abs=0.06
+    )
