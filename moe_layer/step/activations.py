@@ -30,6 +30,7 @@ class LayerSizes:
     adapted_width: int  # the inputs and outputs of the linear layers that get adapters
     moe: MoEConfig | None
     window: int | None = None  # the most keys that a query sees
+    norms_results: bool = False  # a norm follows the experts, as in Gemma, so backward needs their result
 
     @classmethod
     def of(cls, block: nn.Module, adapted: Collection[nn.Module] = ()) -> "LayerSizes":
@@ -47,6 +48,7 @@ class LayerSizes:
             recurrent=any(isinstance(module, nn.Conv1d) for module in block.modules()),
             adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
             moe=stacks[0].config if stacks else None,
+            norms_results=sum("Norm" in type(child).__name__ for child in block.children()) > 2,
             window=next(filter(None, (vars(module).get("sliding_window") for module in block.modules())), None),
         )
 
@@ -119,6 +121,8 @@ class Activations:
     def _kept(self, layer: LayerSizes, recompute: str, tokens: int) -> float:
         H, size, moe = self.hidden, self.itemsize, layer.moe
         width = float(H)
+        if recompute != "none" and moe is not None and layer.norms_results:
+            width += H  # the experts never run twice
         if recompute != "all":
             width += layer.attention_width
         if recompute in ("none", "experts"):
