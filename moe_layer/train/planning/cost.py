@@ -7,7 +7,7 @@ from moe_layer.train.planning.setup import Choice, Setup
 _FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
 _MEMORY_BYTES = 2.9e12  # a second
 _LINK_BYTES = 315e9
-_HOST_LINK_BYTES = 25e9  # each way at once, when all GPUs of a node use it
+HOST_LINK_BYTES = 25e9  # each way at once, when all GPUs of a node use it
 _ATTENTION_FLOPS = 320e12
 _SHORT_DOCUMENTS = 700  # tokens on average, as in the measurements behind _FLOPS
 _MUON_FLOPS = 30e3  # for each parameter, in experts of the usual shapes
@@ -42,7 +42,7 @@ def attention_seconds(setup: Setup, choice: Choice) -> float:
 
 def _optimizer_seconds(setup: Setup, choice: Choice) -> float:
     on_gpu = (16 * setup.trained + 2 * setup.state_bytes) / _MEMORY_BYTES + _MUON_FLOPS * setup.muon_parameters / _FLOPS
-    return max(on_gpu, setup.state_bytes / _HOST_LINK_BYTES if choice.offloads else 0) / setup.ranks
+    return max(on_gpu, setup.state_bytes / HOST_LINK_BYTES if choice.offloads else 0) / setup.ranks
 
 
 def _casts_saved(setup: Setup, micro_batches: int) -> float:
