@@ -1,6 +1,7 @@
 """Opens what a source's settings name: finds the files, and tokenises those that the cache lacks."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from moe_layer.train.data.cache.corpus import Corpus
 from moe_layer.train.data.cache.tokenising import tokenise
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.encoding.encoder import Encoder
-from moe_layer.train.data.reading.datasets import Dataset, StandardLibrary, file_shards, hub_dataset
+from moe_layer.train.data.reading.datasets import Dataset, Shard, StandardLibrary, file_shards, hub_dataset
 from moe_layer.train.data.reading.files import Files, find_files
 from moe_layer.train.data.reading.token_files import TokenFile
 from moe_layer.train.data.sequences import Stretch, TokenStream
@@ -88,7 +89,7 @@ class Opener:
         return self._tokenised(Dataset(files.name, []), config, token_files)
 
     def _tokenised(self, dataset: Dataset, config: DataConfig, token_files: list[TokenFile] | None = None) -> Corpus:
-        shards = token_files or dataset.shards
+        shards: Sequence[Shard | TokenFile] = token_files or dataset.shards
         entries = tokenise(dataset.name, shards, self.encoder, config, announce_wait=self.announce_wait)
         if not any(entry.facts.tokens for entry in entries):
             reasons = [sentence for entry in entries[:1] for sentence in entry.facts.notes.sentences()]

@@ -163,7 +163,8 @@ def _encode(work: _Work, batch: tuple[list[Document], int]) -> _Encoded:
         facts.notes.name_unread(row.unread)
         if not row.content:
             facts.notes.count(f"{row.left_out} left out", row.where)
-    encoded, table = work.encoder.encode(documents, facts.notes), []
+    encoded = work.encoder.encode(documents, facts.notes)
+    table: list[passages.Passage] = []
     for document, tokens in zip(documents, encoded, strict=True):
         if len(tokens):
             table += passages.of_document(document, tokens)

@@ -1,5 +1,6 @@
 """Forked processes that share the work of tokenising, and never outlive the process that started them."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,8 @@ from typing import Any, TypeVar
 
 from moe_layer.train.data.config import DataError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _context: Any = None  # in a worker
 
 
@@ -73,6 +75,7 @@ def _start_worker(context: Any, lifeline: int, parents_end: int) -> None:
     """A worker ends when the pipe closes, as it does if the parent fails or is killed, and so releases its locks."""
     global _context
     _context = context
+    gc.freeze()  # or its first collection would copy every page that it inherited
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.close(parents_end)

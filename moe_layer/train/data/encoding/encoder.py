@@ -21,7 +21,7 @@ from moe_layer.train.data.reading.documents import Completion, Document, Tokens
 from moe_layer.train.data.tokenizer import byte_tokenizer
 
 TOKEN = np.dtype("<i4")
-LONGEST_CONVERSATION = 1 << 22  # characters. Unlike a text, it is tokenised in one piece
+LONGEST_CONVERSATION = 1 << 21  # characters. Unlike a text, it is tokenised in one piece
 _CUT = "\ufdd0"  # a noncharacter: Unicode keeps it for a program's own use
 _OUR_KEYS = ("role", "content", "reasoning", "tool_calls", "learn")  # of a message
 

@@ -75,13 +75,22 @@ def marked_as_bad(fields: dict[str, Any], where: str, *, has_answer: bool) -> st
     return next((name for name, is_good in verdicts.items() if not is_good), None)
 
 
-def refuse_what_answers_rest_on(unread: dict[str, Any], where: str, *, is_pair: bool) -> None:
-    """Raises if an answer would be learnt without something that its author saw."""
-    prompts = (*SYSTEM_PROMPTS, *TOOLS, *CONTEXTS, "history") if is_pair else (*SYSTEM_PROMPTS, *TOOLS)
-    for name in (*MEDIA, *_FOR_THE_TEMPLATE, *prompts):
-        if name in unread and unread[name] not in ([], {}, "[]", "{}"):
-            remedy = "Only text can be trained on: remove such rows" if name in MEDIA else "Put it into the prompt"
-            raise _in_doubt(name, where, "would not reach the model, though the answer may rest on it", remedy)
+def media_among(fields: dict[str, Any]) -> str | None:
+    """Returns a column with a picture or a sound. Only text is read, so an answer about it cannot be learnt."""
+    return next((name for name in MEDIA if _is_filled(fields, name)), None)
+
+
+def refuse_unread_prompts(unread: dict[str, Any], where: str, *, is_pair: bool) -> None:
+    """Raises if an answer would be learnt without a part of its prompt."""
+    of_a_pair = (*CONTEXTS, "history") if is_pair else ()
+    for name in (*_FOR_THE_TEMPLATE, *SYSTEM_PROMPTS, *TOOLS, *of_a_pair):
+        if _is_filled(unread, name):
+            cause = "would not reach the model, though the answer may rest on it"
+            raise _in_doubt(name, where, cause, "Put it into the prompt")
+
+
+def _is_filled(fields: dict[str, Any], name: str) -> bool:
+    return name in fields and fields[name] not in ([], {}, "[]", "{}")
 
 
 def _as_scalar(value: Any) -> Any:

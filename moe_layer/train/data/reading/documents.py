@@ -94,7 +94,9 @@ def to_document(row: object, config: DataConfig, where: str) -> Document:
     if bad := columns.marked_as_bad(fields, where, has_answer=document.stays_whole):
         return Document("", where, left_out=f"Rows that column {bad!r} marks as bad")
     if document.stays_whole:
-        columns.refuse_what_answers_rest_on(fields, where, is_pair=is_pair)
+        if media := columns.media_among(fields):
+            return Document("", where, left_out=f"Rows whose answers are about their {media!r}")
+        columns.refuse_unread_prompts(fields, where, is_pair=is_pair)
     unread = {*fields, *ignored, name}  # the last for a second spelling of the column that was read
     return document._replace(
         unread=tuple(str(other) for other in row if other != column and plain_name(other) in unread)

@@ -22,7 +22,7 @@ _PROBE_BYTES = 1 << 13
 class _Layout(NamedTuple):
     dtype: np.dtype
     offset: int = 0  # of the first token, in bytes
-    count: int | None = None  # of tokens, if a header says
+    tokens: int | None = None  # how many, if a header says
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class TokenFile:
         except OSError as error:
             raise DataError(f"{error.filename}: cannot be read: {error.strerror}") from None
         self.count, rest = divmod(self.size - self._layout.offset, self._layout.dtype.itemsize)
-        if rest or self._layout.count not in (None, self.count):
-            tokens = "a whole number of" if self._layout.count is None else f"the {self._layout.count:,} stated"
+        if rest or self._layout.tokens not in (None, self.count):
+            tokens = "a whole number of" if self._layout.tokens is None else f"the {self._layout.tokens:,} stated"
             raise DataError(f"{path}: {self.size:,} bytes do not hold {tokens} tokens of {self._layout.dtype.name}")
         if self._index is None and end_id is None:
             raise DataError(f"{path}: the tokenizer has no end-of-text token, which would say where documents end")
