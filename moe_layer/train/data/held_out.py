@@ -26,12 +26,15 @@ class HoldOut:
     way: str
     share: float  # of all possible keys, or of each file
     keys: list[int] = field(default_factory=list)  # of documents that are held out besides
+    files: list[int] = field(default_factory=list)  # the keys of the files whose ends are held out
 
-    def narrowed(self, way: str, share: float) -> "HoldOut":
+    def narrowed(self, way: str, share: float, files: list[int]) -> "HoldOut":
         """Returns the rule for a later job. What this one let through has been trained on, so no rule can widen."""
-        if way != self.way or not share:
+        # Files may come or go. If both happen, the same tokens may lie at other places in the new ones.
+        is_rewritten = not (set(files) <= set(self.files) or set(files) >= set(self.files))
+        if way != self.way or not share or is_rewritten:
             return HoldOut(way, 0)
-        return replace(self, share=min(share, self.share))
+        return replace(self, share=min(share, self.share), files=list(dict.fromkeys([*self.files, *files])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +63,13 @@ class Selection:
 EVERYTHING = Selection(inverted=True)
 
 
-def for_new_source(way: str, share: float, earlier: Collection[HoldOut]) -> HoldOut | None:
+def for_new_source(way: str, share: float, files: list[int], earlier: Collection[HoldOut]) -> HoldOut | None:
     """Returns the rule for a source that joins a run, whose earlier sources may have held the same documents.
 
     None means that no such source came before, and the rule is free.
     """
     shares = [rule.share for rule in earlier if (rule.way == FILE_ENDS) == (way == FILE_ENDS)]
-    return HoldOut(way, min(share, *shares)) if shares else None
+    return HoldOut(way, min(share, *shares), files=files) if shares else None
 
 
 def for_unseen_corpus(corpus: Corpus, share: float, seq_len: int) -> HoldOut:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moe_layer.train.data.cache.corpus import Corpus
+from moe_layer.train.data.cache.store import digest_of
 from moe_layer.train.data.cache.tokenising import tokenise
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.encoding.encoder import Encoder
@@ -19,7 +20,7 @@ from moe_layer.train.data.sequences import Stretch, TokenStream
 from moe_layer.train.data.tokenizer import require_named
 
 MOST_TOKENS_SCANNED = 1 << 28  # token files with more than this between them are not read before the first step
-_SAMPLES, _SAMPLE_TOKENS = 8, 1024  # of each of those, for their digest
+_SAMPLES, _SAMPLE_TOKENS = 8, 1024  # of each of those, for their keys
 _FARTHEST_BORDER = 1 << 16  # tokens
 
 
@@ -31,14 +32,19 @@ class Unscanned:
     files: list[TokenFile]
 
     @cached_property
-    def digest(self) -> str:
-        """Of each file's length, and of a few places in it."""
-        digest = hashlib.sha256()
+    def file_keys(self) -> list[int]:
+        """A hash of each file's length and of a few places in it."""
+        keys = []
         for file in self.files:
-            digest.update(file.count.to_bytes(8, "little"))
+            digest = hashlib.blake2b(file.count.to_bytes(8, "little"), digest_size=7)
             for start in np.linspace(0, max(file.count - _SAMPLE_TOKENS, 0), _SAMPLES, dtype=np.int64).tolist():
                 digest.update(file.read(start, _SAMPLE_TOKENS).data)
-        return digest.hexdigest()
+            keys.append(int.from_bytes(digest.digest(), "little"))
+        return keys
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.file_keys)
 
     def divided(self, share: float) -> tuple[TokenStream, TokenStream]:
         """Returns the files without their ends, and the ends: that share of each, from the start of a document on."""

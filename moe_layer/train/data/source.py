@@ -40,19 +40,21 @@ class Source:
     def hold_out_after(self, earlier: Mapping[str, SourceState], *, same_run: bool) -> HoldOut:
         """Returns the rule for what to hold out, given the sources that the weights have been trained on."""
         way, share = FILE_ENDS if isinstance(self.data, Unscanned) else BY_CONTENT, self._asked_share
+        files = self.data.file_keys if isinstance(self.data, Unscanned) else []
+        rules = [state.hold_out for state in earlier.values()]
         by_name = [earlier[self.name]] if self.name in earlier else []
         for state in (*by_name, *earlier.values()):
             if state.hold_out.way == BY_POSITION and way == BY_CONTENT:
                 if state.fingerprint == self._by_position.fingerprint:
                     return state.hold_out
             elif state.digest == self.data.digest:
-                return state.hold_out.narrowed(way, share)
+                return state.hold_out.narrowed(way, share, files)
         if same_run and by_name:
-            return by_name[0].hold_out.narrowed(way, share)
-        if same_run and (rule := held_out.for_new_source(way, share, [each.hold_out for each in earlier.values()])):
+            return by_name[0].hold_out.narrowed(way, share, files)
+        if same_run and (rule := held_out.for_new_source(way, share, files, rules)):
             return rule
         if isinstance(self.data, Unscanned):
-            return HoldOut(way, share)
+            return HoldOut(way, share, files=files)
         return held_out.for_unseen_corpus(self.data, share, self.seq_len)
 
     def held_out_keys(self, rule: HoldOut, beyond_share: float) -> np.ndarray:
@@ -81,7 +83,7 @@ class Source:
                 remarks.append(f"Documents left out because they are held out elsewhere: {copies:,}")
         if self._asked_share and not len(rest):
             cause = (
-                "the weights have been trained on what would be" if rule == HoldOut(rule.way, 0) else "it is too small"
+                "the weights have been trained on what would be" if not (rule.share or rule.keys) else "it is too small"
             )
             remarks.append(f"Nothing is held out, because {cause}; data.eval_path names files to evaluate on")
         return self._division(Sample.of(training), Sample.of(rest), fingerprint, remarks)

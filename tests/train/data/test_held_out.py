@@ -141,3 +141,5 @@ def test_token_files_too_large_to_scan_hold_out_their_ends(load, tmp_path, monke
     after = load(tmp_path / "*.npy", seq_len=100, **settings, saved=before.state(0))
     assert {"<299>", "<499>"} <= held_out(after)
     assert not (held_out(before) | held_out(after)) & (trained_on(before)[0] | trained_on(after)[0])
+    as_tokens(tmp_path / "b", FIRST[::-1])
+    assert load(tmp_path / "*.npy", seq_len=100, **settings, saved=after.state(0)).held_out() is None
