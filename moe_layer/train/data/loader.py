@@ -13,13 +13,11 @@ from moe_layer.train.data.cache.store import digest_of
 from moe_layer.train.data.config import ONLY_SOURCE, DataConfig, DataError, naming_source
 from moe_layer.train.data.dealer import Dealer
 from moe_layer.train.data.opening import Opener
-from moe_layer.train.data.order import in_epochs, scrambled, shares_of
+from moe_layer.train.data.order import Order, Pool
 from moe_layer.train.data.packing import PackedSequences
 from moe_layer.train.data.sequences import Concatenation, Sample
-from moe_layer.train.data.source import Source
+from moe_layer.train.data.source import Division, Source, divide_all
 from moe_layer.train.data.state import DataState, SourceState
-
-_SHUFFLED_TOGETHER = 8  # draws of a mix
 
 
 class HeldOutSet(NamedTuple):
@@ -54,7 +52,7 @@ class Data:
         pad_id = tokenizer.eos_token_id or 0  # a pad token may be one that the model has no row for
         self._dealer = Dealer(seq_len, micro_batch_size, pad_id, data_rank, readers)
         _check_sizes(self._dealer, global_batch_size, vocab_size)
-        self.tokenizer, self._global_batch_size, self._seed = tokenizer, global_batch_size, seed
+        self.tokenizer, self._global_batch_size = tokenizer, global_batch_size
         earlier = DataState() if saved is None else DataState.from_json(saved)
         self._start = earlier if resumes else DataState()
 
@@ -66,15 +64,12 @@ class Data:
         self._has_conversations = any(isinstance(s.data, Corpus) and s.data.facts.conversations for s in sources)
         self.stop_ids = opener.encoder.stop_ids() if self._has_conversations else []
 
-        rules = {source.name: source.hold_out_after(earlier.sources, same_run=resumes) for source in sources}
-        least_share = min(rule.share for rule in rules.values())
-        forbidden = np.concatenate([source.held_out_keys(rules[source.name], least_share) for source in sources])
-        self._divisions = {source.name: source.divide(rules[source.name], forbidden) for source in sources}
-        self._at_start = {}  # the state of each source, before this job has drawn from it
-        for source in sources:
-            fingerprint = self._divisions[source.name].fingerprint
-            place = _place_in(self._start, source.name, fingerprint)
-            self._at_start[source.name] = SourceState(fingerprint, source.data.digest, rules[source.name], *place)
+        self._divisions: dict[str, Division] = {}
+        self._at_start: dict[str, SourceState] = {}  # before this job has drawn from each source
+        for source, rule, division in divide_all(sources, earlier.sources, same_run=resumes):
+            place = _place_in(self._start, source.name, division.fingerprint)
+            self._divisions[source.name] = division
+            self._at_start[source.name] = SourceState(division.fingerprint, source.data.digest, rule, *place)
 
         total = sum(weight for _, weight in config.sources().values())
         self.shares = {name: weight / total for name, (_, weight) in config.sources().items()}  # of the sequences
@@ -84,7 +79,8 @@ class Data:
         self._require_enough()
         parts = [(self._divisions[name].fingerprint, round(self.shares[name], 12)) for name in self._drawn_from]
         self.fingerprint = parts[0][0] if len(parts) == 1 else digest_of(parts)
-        self._drawn_at_start = self._start.drawn if self._start.fingerprint == self.fingerprint else 0
+        drawn = self._start.drawn if self._start.fingerprint == self.fingerprint else 0
+        self._order = Order([self._pool(name) for name in self._drawn_from], seed, drawn)
 
     @property
     def is_mix(self) -> bool:
@@ -100,7 +96,11 @@ class Data:
 
     def batch(self, step: int) -> Batch:
         """Steps count from 1. A source's epoch takes each of its sequences once, and the next starts in mid-batch."""
-        return self._dealer.deal(self._training, self._draw(step)[1])
+        sources, indices = self._draw(step)
+        for source, name in enumerate(self._drawn_from):
+            is_own = sources == source
+            indices[is_own] = self._training.starts[source] + self._divisions[name].training.in_whole(indices[is_own])
+        return self._dealer.deal(self._training, indices)
 
     def sources_of(self, step: int) -> list[str]:
         """Returns the source of each sequence in the step's global batch."""
@@ -144,7 +144,7 @@ class Data:
     def steps_for(self, epochs: float) -> int:
         """Returns the step that completes so many passes over the data."""
         sequences = math.ceil(round(epochs * self.epoch_size, 6))  # 1.1 × 10 is a little above 11
-        return self._start.step + math.ceil((sequences - self._drawn_at_start) / self._global_batch_size)
+        return self._start.step + math.ceil((sequences - self._order.start) / self._global_batch_size)
 
     def epoch_totals(self) -> tuple[int, int] | None:
         """Returns the real tokens and the targets in all training sequences, unless that takes reading them all."""
@@ -157,34 +157,23 @@ class Data:
             tokens, targets = tokens + whole.tokens - set_aside[0], targets + whole.targets - set_aside[1]
         return tokens, targets
 
+    def _pool(self, name: str) -> Pool:
+        state = self._at_start[name]
+        return Pool(len(self._divisions[name].training), self.shares[name], state.drawn, state.since)
+
     def _drawn(self, step: int) -> int:
         """Earlier jobs may have had another batch size."""
-        return self._drawn_at_start + (step - self._start.step) * self._global_batch_size
-
-    def _taken_by(self, draws: np.ndarray) -> np.ndarray:
-        """Returns [sources drawn from, len(draws)]: the sequences that each has given in all, after so many draws."""
-        counts = shares_of(np.append(self._drawn_at_start, draws), [self.shares[name] for name in self._drawn_from])
-        return counts[:, 1:] - counts[:, :1] + np.array([[self._at_start[name].drawn] for name in self._drawn_from])
+        return self._order.start + (step - self._start.step) * self._global_batch_size
 
     def _taken(self, step: int) -> dict[str, int]:
-        taken = dict(zip(self._drawn_from, self._taken_by(np.array([self._drawn(step)]))[:, 0].tolist(), strict=True))
+        """Returns the sequences that each source has given, up to and including `step`."""
+        counts = self._order.taken(np.array([self._drawn(step)]))[:, 0].tolist()
+        taken = dict(zip(self._drawn_from, counts, strict=True))
         return {name: taken.get(name, state.drawn) for name, state in self._at_start.items()}
 
     def _draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the source of each of the step's sequences, and its index among all training sequences."""
         require_int("step", step, 1)
-        draws = np.arange(self._drawn(step - 1), self._drawn(step) + 1)
-        taken = self._taken_by(draws)
-        sources, indices = np.diff(taken).argmax(0), np.empty(self._global_batch_size, np.int64)
-        for source, name in enumerate(self._drawn_from):
-            training, since = self._divisions[name].training, self._at_start[name].since
-            own = in_epochs(taken[source, :-1][sources == source], len(training), self._seed, since)
-            indices[sources == source] = self._training.starts[source] + training.in_whole(own)
-        if len(self._drawn_from) == 1:
-            return sources, indices
-        # Sources take turns, and so do ranks. Without this, a rank could always get the same source.
-        order = np.lexsort((scrambled(draws[:-1].astype(np.uint64)), draws[:-1] // _SHUFFLED_TOGETHER))
-        return sources[order], indices[order]
+        return self._order.between(self._drawn(step - 1), self._drawn(step))
 
     def _require_enough(self) -> None:
         divisions = [self._divisions[name] for name in self._drawn_from]

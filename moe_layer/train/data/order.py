@@ -2,11 +2,50 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 _ROUNDS = 8
 _PARTS = 1 << 24  # weights are rounded to parts of this, which leaves int64 room for 2^39 draws
+_SHUFFLED_TOGETHER = 8  # draws of a mix
+
+
+class Pool(NamedTuple):
+    """What the order needs to know of a source."""
+
+    size: int  # in sequences
+    share: float  # of the draws
+    taken: int = 0  # before the order's `start`
+    since: int = 0  # as for `in_epochs`
+
+
+@dataclass(frozen=True)
+class Order:
+    """Says which sequence of which source each draw takes, from draw number `start` on."""
+
+    pools: Sequence[Pool]
+    seed: int
+    start: int = 0
+
+    def taken(self, draws: np.ndarray) -> np.ndarray:
+        """Returns [sources, len(draws)]: the sequences that each source has given in all, after so many draws."""
+        counts = shares_of(np.append(self.start, draws), [pool.share for pool in self.pools])
+        return counts[:, 1:] - counts[:, :1] + np.array([[pool.taken] for pool in self.pools])
+
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each draw's source, and the index of its sequence in that source."""
+        draws, taken = np.arange(start, stop), self.taken(np.arange(start, stop + 1))
+        sources, indices = np.diff(taken).argmax(0), np.empty(len(draws), np.int64)
+        for source, pool in enumerate(self.pools):
+            is_own = sources == source
+            indices[is_own] = in_epochs(taken[source, :-1][is_own], pool.size, self.seed, pool.since)
+        if len(self.pools) == 1:
+            return sources, indices
+        # Sources take turns, and so do ranks. Without this, a rank could always get the same source.
+        order = np.lexsort((scrambled(draws.astype(np.uint64)), draws // _SHUFFLED_TOGETHER))
+        return sources[order], indices[order]
 
 
 def in_epochs(draws: np.ndarray, size: int, seed: int, since: int = 0) -> np.ndarray:

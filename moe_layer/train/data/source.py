@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -135,6 +135,16 @@ class Source:
         for fate, count in sorted(sum((Counter(each.overlong) for each in packed), Counter()).items()):
             sentences.append(f"Conversations {fate} because they are longer than train.seq_len: {count:,}")
         return Division(training, evaluated, fingerprint, ". ".join(sentences))
+
+
+def divide_all(
+    sources: list[Source], earlier: Mapping[str, SourceState], *, same_run: bool
+) -> Iterator[tuple[Source, HoldOut, Division]]:
+    """Divides the sources together, so that none trains on its copy of a document that another holds out."""
+    rules = [(source, source.hold_out_after(earlier, same_run=same_run)) for source in sources]
+    least_share = min(rule.share for _, rule in rules)
+    forbidden = np.concatenate([source.held_out_keys(rule, least_share) for source, rule in rules])
+    return ((source, rule, source.divide(rule, forbidden)) for source, rule in rules)
 
 
 def _describe(data: Corpus | Unscanned) -> str:

@@ -61,7 +61,7 @@ def test_token_files_give_the_batches_of_the_same_tokens_as_rows(load, tmp_path,
     write(folder / "b", DOCUMENTS[70:])
     settings = {"named": "bytes", "global_batch_size": 80, "micro_batch_size": 80, "pack": way != "unpacked"}
     settings["eval_fraction"] = 0 if way == "too large to scan" else 0.1
-    monkeypatch.setattr(passages, "_BLOCK", 500)
+    monkeypatch.setattr(passages, "_BLOCK", 61)
     if way != "scanned":
         monkeypatch.setattr(opening, "MOST_TOKENS_SCANNED", 0)
     got = contents(data := load(folder, token_dtype=dtype, **settings))
