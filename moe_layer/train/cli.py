@@ -79,7 +79,8 @@ def _run_in_turn(commands: list[Command], world: World) -> None:
         torch.compiler.reset()
         gc.collect()  # FSDP2's cycles would keep the last model's memory.
         torch.cuda.empty_cache()
-    _say(f"To compare the runs: moe-layer report {shlex.join(folders)}", world)
+    sweep_folders = {str(Path(folder).parent) for folder in folders}
+    _say(f"To compare the runs: moe-layer report {shlex.join(sorted(sweep_folders))}", world)
     if diverged:
         raise JobError(f"{len(diverged)} of {len(commands)} runs diverged: {', '.join(diverged)}")
 

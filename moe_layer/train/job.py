@@ -22,7 +22,7 @@ from moe_layer.train.errors import JobError, blaming_input
 from moe_layer.train.launch.stopping import stop_requests
 from moe_layer.train.launch.world import World
 from moe_layer.train.loop import Loop
-from moe_layer.train.models.source import origin_name, stop_at
+from moe_layer.train.models.source import agree_on_revision, origin_name, stop_at
 from moe_layer.train.models.summary import describe
 from moe_layer.train.monitor import Monitor
 from moe_layer.train.planning.resolve import Hardware, Resolved, resolve
@@ -57,6 +57,7 @@ def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Res
     start = world.ask_first_rank(lambda: find_start(command, folder))
     with blaming_input():
         request = request_of(command, start, world.size)
+        agree_on_revision(request.config.model, start.saved.checkpoint if start.saved else None)
         if request.config.train.steps and request.config.checkpoint.saves:
             require_shared(folder, world)
         job = resolve(request, Hardware(world.size, world.gpu_bytes, dist.get_backend() == "gloo", world.rank))

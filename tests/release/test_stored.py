@@ -69,6 +69,15 @@ def test_trainer_resumes_and_goes_on_as_the_release_did(name, stored):
     assert_close(got, torch.load(f"trainer/{name}.expected.pt"), ROUNDING)
 
 
+@pytest.mark.parametrize("release", ["f6b884c"])
+def test_an_adapter_for_quantised_experts_loads_onto_its_base(stored):
+    model, ids = moe_layer.hf.from_pretrained("exported/wide", dtype=torch.float32, quantize="nf4"), torch.arange(18)
+    want = transformers.AutoModelForCausalLM.from_pretrained("exported/merged", dtype=torch.float32)(ids[None]).logits
+    error_without = (model(ids[None]).logits - want).norm()
+    load_adapter(model, "exported/adapter")
+    assert (model(ids[None]).logits - want).norm() < 0.1 * error_without  # The merged weights were rounded to bf16.
+
+
 def test_an_exported_adapter_loads_onto_its_base(stored):
     model = moe_layer.hf.from_pretrained("exported/fsdp")
     load_adapter(model, "exported/adapter")

@@ -149,12 +149,6 @@ def test_data_may_move_but_not_change(job):
     assert job.metric("step") == [1, 2, 3, 4]
 
 
-def test_a_change_can_be_allowed(job):
-    assert "checkpoint.allow_changes=optimizer.lr" in job.error("optimizer.lr=0")
-    job.run("optimizer.lr=0", "checkpoint.allow_changes=[optimizer.lr]")
-    assert job.metric("lr")[-1] == 0
-
-
 def test_a_missing_shard_is_named_and_the_checkpoint_before_can_be_used(job):
     newest = find_checkpoint(job.folder)
     (newest / "__1_0.distcp").unlink()

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_layer.cli import main
 from moe_layer.core import boxes
-from moe_layer.train.checkpoint.files import WEIGHTS, find_checkpoint
+from moe_layer.parallel.checkpoint.manifest import WEIGHTS
+from moe_layer.train.checkpoint.files import find_checkpoint
 from tests.hf.tiny import assert_match
 
 pytest.importorskip("hydra")

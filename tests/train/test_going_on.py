@@ -1,5 +1,7 @@
 """A command goes on with the run that the user means: what it keeps, its branches, its milestones and its sweeps."""
 
+import json
+import math
 import os
 import shutil
 import signal
@@ -9,6 +11,8 @@ import pytest
 import torch
 
 from moe_layer.cli import main
+from moe_layer.train import job as job_module
+from moe_layer.train.engines.fsdp import FSDPEngine
 from moe_layer.train.loop import Loop
 from moe_layer.train.settings.arguments import parse
 from moe_layer.train.settings.config import DEFAULTS, CheckpointConfig, Config, by_key, changed
@@ -81,6 +85,7 @@ def test_a_branch_with_nothing_changed_has_its_trunks_losses_and_resumes_itself(
     assert {path: path.stat().st_mtime_ns for path in trunk.folder.rglob("*")} == files
 
 
+@pytest.mark.slow
 def test_a_cooldown_changes_only_what_is_typed_and_finds_its_own_folder(trunk, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = Job(tmp_path / "unused")
@@ -92,6 +97,7 @@ def test_a_cooldown_changes_only_what_is_typed_and_finds_its_own_folder(trunk, t
     assert job.metric("loss")[0] == pytest.approx(trunk.metric("loss")[3], rel=1e-2)  # Jitter depends on the rank.
 
 
+@pytest.mark.slow
 def test_a_branch_of_adapters_finds_its_trunks_frozen_weights(tmp_path):
     trunk = Job(tmp_path / "run", "lora=experts", "lora.rank=2", "checkpoint.every=1", "train.steps=4")
     trunk.run()
@@ -100,6 +106,22 @@ def test_a_branch_of_adapters_finds_its_trunks_frozen_weights(tmp_path):
     torch.testing.assert_close(branch.tensors(), trunk.tensors(), rtol=0, atol=0)
     branch.run("train.steps=5")
     assert main(["export", str(branch.folder), str(tmp_path / "out")]) == 0
+
+
+def test_epochs_count_from_where_the_data_changed(tmp_path):
+    job = Job(tmp_path / "run", "data.eval_fraction=0")
+    job.run()
+    (tmp_path / "new.txt").write_text("".join(f"line {n:04d} ".ljust(31, "b") + "\n" for n in range(24)))
+    job.settings = (f"run.dir={job.folder}",)
+    job.run(f"data.path={tmp_path / 'new.txt'}", "train.epochs=1", "checkpoint.allow_changes=[data]")
+    assert job.metric("epoch")[3:] == pytest.approx([1 / 3, 2 / 3, 1])
+
+
+def test_milestones_are_saved_and_outlast_other_settings(tmp_path):
+    job = Job(tmp_path / "run", "checkpoint.every=2", "checkpoint.keep=1")
+    job.run("checkpoint.keep_every=3", "train.steps=7")
+    job.run("checkpoint.keep_every=0", "train.steps=10")
+    assert [int(name.removeprefix("step-")) for name in job.checkpoints()] == [3, 6, 10]
 
 
 @pytest.mark.parametrize(("every", "keep_every"), [(0, 0), (2, 0), (0, 3), (2, 3), (2, 4), (50, 7)])
@@ -125,6 +147,23 @@ def test_a_sweep_takes_hydras_forms_and_keeps_text_as_it_was_typed():
     assert list(sweep_in(["-m", "data.path=../a,../b"]).runs) == ["data.path=..%2Fa", "data.path=..%2Fb"]
 
 
+def diverge_at_a_high_rate(found):
+    step = FSDPEngine.step
+    FSDPEngine.step = lambda engine, lr: math.inf if lr > 1 else step(engine, lr)
+
+
+@pytest.mark.slow
+def test_each_run_of_a_sweep_is_the_run_that_it_would_be_alone_even_after_one_diverges(tmp_path, capsys):
+    alone = Job(tmp_path / "alone", "parallel.ep=2", "optimizer.lr=0.02")
+    alone.run(ranks=2)
+    sweep = Job(tmp_path / "sweep", "parallel.ep=2", "train.max_skipped_steps=2", "-m", "optimizer.lr=0.01,9,0.02")
+    assert "1 of 3 runs diverged" in sweep.error(ranks=2, hydra=True, patch=diverge_at_a_high_rate)
+    first, _, last = folders = [sweep.folder / f"optimizer.lr={rate}" for rate in ("0.01", "9", "0.02")]
+    assert sorted(sweep.folder.iterdir()) == sorted(folders)
+    losses = [[json.loads(line)["loss"] for line in (each / "metrics.jsonl").open()] for each in (first, last)]
+    assert losses[0] != losses[1] == alone.metric("loss")
+
+
 def terminate_in_step_2(found):
     before(Loop, "_train_step", lambda _, step: step == 2 and os.kill(os.getpid(), signal.SIGTERM))
 
@@ -137,3 +176,22 @@ def test_a_signal_stops_a_whole_sweep_and_the_same_command_finishes_it(tmp_path)
     report = sweep.run(hydra=True)[0].output.split("moe-layer ")[-1].split()
     assert [Job(folder).metric("step") for folder in sweep.folder.glob("train.seed=*")] == [[1, 2, 3]] * 2
     assert main([*report, "--output", str(tmp_path / "report.svg")]) == 0
+
+
+def note_memory_at_each_start(found):
+    before(job_module, "run", lambda *_: found.append(torch.cuda.memory_allocated()))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_each_run_of_a_sweep_compiles_afresh_and_gives_its_memory_back(tmp_path):
+    wide = (
+        "model.config.hidden_size=256",
+        "model.config.head_dim=64",
+        "moe.intermediate_size=1024",
+        "train.seq_len=128",
+    )
+    sweep = Job(tmp_path / "sweep", *wide, "train.device=cuda", "train.steps=4", "-m", "train.eval_every=0,9,10")
+    (outcome,) = sweep.run(hydra=True, device="cuda", patch=note_memory_at_each_start)
+    first, *others = (Job(folder).metric("loss") for folder in sweep.folder.glob("train.*"))
+    assert others == [pytest.approx(first, rel=1e-2)] * 2
+    assert outcome.found[2] - outcome.found[1] < 40 * 2**20  # Its weights and their moments take 80 MiB.

@@ -163,10 +163,6 @@ def test_where_locks_do_not_reach_a_living_job_keeps_its_folder_and_a_dead_one_d
     assert job.metric("step") == [1, 2, 3]
 
 
-def test_a_misspelt_key_in_allow_changes_is_refused(job):
-    assert "optimizer.lr" in job.error("checkpoint.allow_changes=[optimiser.lr]")
-
-
 @needs_deepspeed
 @pytest.mark.slow
 def test_zero_offload_trains_as_zero_does(tmp_path):

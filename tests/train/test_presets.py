@@ -23,6 +23,7 @@ BILLIONS = {
     "small": 0.054,
     "small-deepseek": 0.058,
     "gpt-oss-20b": 20.915,
+    "gemma-4-26b-a4b": 25.233,
     "glm-4.7-flash": 29.943,
     "qwen3-30b-a3b": 30.532,
     "nemotron-3-nano-30b-a3b": 31.578,
@@ -52,6 +53,7 @@ def test_a_preset_is_planned_without_data_and_could_be_exported(preset, capsys):
     assert "Warning" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_deepseek_preset_exports_the_bias_that_it_learnt(tmp_path):
     from transformers import AutoModelForCausalLM
 

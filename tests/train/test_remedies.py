@@ -83,6 +83,7 @@ TROUBLES = [
     pytest.param("train.seed=1 train.recompute=most train.activation_checkpointing=true", None, [STARTS], marks=slow),
     pytest.param("train.seed=1 train.epochs=1", None, [STARTS], marks=slow),
     pytest.param("train.steps=0 data.eval_fraction=0", None, ["Held-out loss"], marks=slow),
+    pytest.param("train.seed=1 train.samples=[a] train.sample_tokens=2", None, [STARTS], marks=slow),
     pytest.param("train.seed=1 lora.alpha=4", None, [STARTS], marks=slow),
     pytest.param("train.seed=1 engine.zero_stage=2", None, [STARTS], marks=[slow, needs_deepspeed]),
     pytest.param("train.seed=1 engine=deepspeed optimizer.precision=lean", None, [STARTS], marks=slow),
@@ -101,6 +102,8 @@ def test_every_remedy_works_when_it_is_pasted(job, typed, event, outcomes):
     assert len(remedies) == len(outcomes), message
     for remedy, outcome in zip(remedies, outcomes, strict=True):
         assert outcome in job.run(*shlex.split(remedy), hydra=True)[0].output, remedy
+    if "optimizer.lr=0.1" in words:
+        assert Job(first_run()).config()["optimizer"]["lr"] == 0.1
 
 
 def test_keys_that_say_how_to_go_on_find_the_same_run(job):
@@ -153,6 +156,7 @@ REFUSED = [
             "model.config.hiden_size=8",
             "lora=experts lora.modules=[nowhere]",
             "lora.adapter=nowhere",
+            "lora=experts lora.experts=false",
             "data.tokenizer=./nowhere",
             "train.steps=0 data.eval_fraction=0",
             "train.freeze=[nowhere]",

@@ -1,10 +1,11 @@
 """Follows the manual's walk-throughs block by block, at tiny sizes."""
 
-import glob
+import json
 import math
 import re
 import shlex
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def blocks(page):
 
 def run_commands(block):
     for line in block.replace("\\\n", "").splitlines():
-        program, *words = (name for word in shlex.split(line) for name in sorted(glob.glob(word)) or [word])
+        program, *words = shlex.split(line)
         words += TINY.split() if "--config-name" in words else []
         if program == "moe-layer":
             assert main(words) == 0
@@ -69,6 +70,28 @@ def test_fine_tune_and_serve(home):
     assert names["reply"][0]["generated_text"][-1]["role"] == "assistant"
     assert (run / "report.png").exists()
     assert Path("support-adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_pretrain_with_a_mix_and_a_cooldown(home):
+    for folder, text in (("web", topics["assignment"]), ("code", Path(json.decoder.__file__).read_text())):
+        Path(folder).mkdir()
+        rows = (json.dumps({"text": text[at : at + 60]}) + "\n" for at in range(0, 9000, 60))
+        Path(folder, "rows.jsonl").write_text("".join(rows))
+    for language, block in blocks("pretraining.md"):
+        block = re.sub(r"\d+", lambda number: THOUSANDTHS.get(number[0], number[0]), block)
+        if language == "yaml":
+            Path("jobs").mkdir()
+            Path("jobs/trunk.yaml").write_text(block)
+        else:
+            run_commands(block)
+    assert len(list(Path("runs/rates").glob("*/metrics.jsonl"))) == 2
+    assert metric(Path("runs/trunk"), "lr") == pytest.approx([3e-3] * 10)
+    assert metric(Path("runs/cooled"), "lr") == pytest.approx([1.65e-3, 3e-4])
+    mix = Job(Path("runs/cooled")).config()["data"]["mix"]
+    assert mix == {"web": {"path": "web/", "weight": 3}, "code": {"path": "code/", "weight": 3}}
+    model = transformers.AutoModelForCausalLM.from_pretrained("my-model")
+    assert model.model.layers[1].mlp.gate.e_score_correction_bias.any()
 
 
 def follow_own_model():

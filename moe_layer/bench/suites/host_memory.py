@@ -25,7 +25,7 @@ from moe_layer import hf
 from moe_layer.bench import timing
 from moe_layer.core.checks import require, require_int
 from moe_layer.parallel import global_state_dict, local_part
-from moe_layer.train.checkpoint.files import FORMAT, MANIFEST, WEIGHTS, write_checksums
+from moe_layer.parallel.checkpoint.manifest import FORMAT, MANIFEST, WEIGHTS, write_checksums
 from moe_layer.train.commands import export
 
 NUM_EXPERTS = 64

@@ -3,16 +3,7 @@
 import re
 from pathlib import Path
 
-from moe_layer.parallel.checkpoint.manifest import (  # noqa: F401
-    FORMAT,
-    MANIFEST,
-    SHARD_SUFFIX,
-    WEIGHTS,
-    DamagedCheckpointError,
-    read_manifest,
-    write_checksums,
-)
-from moe_layer.parallel.checkpoint.reader import CheckpointReader  # noqa: F401
+from moe_layer.parallel.checkpoint.manifest import MANIFEST
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 

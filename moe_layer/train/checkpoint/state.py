@@ -11,7 +11,6 @@ from moe_layer.parallel import global_state_dict
 from moe_layer.parallel.checkpoint.manifest import WEIGHTS, DamagedCheckpointError
 from moe_layer.parallel.checkpoint.reader import CheckpointReader
 from moe_layer.parallel.checkpoint.writer import first_failure
-from moe_layer.train.checkpoint.saver import Saver  # noqa: F401
 from moe_layer.train.errors import JobError
 from moe_layer.train.launch.world import World
 

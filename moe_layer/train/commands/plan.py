@@ -59,11 +59,6 @@ def command_of(args: argparse.Namespace) -> Command:
     return command
 
 
-def parsed_settings(args: argparse.Namespace) -> Config:
-    args.config_path = args.config_name = None
-    return command_of(args).for_a_new_run()
-
-
 def job_of(args: argparse.Namespace, *, resumes: bool = True) -> tuple[Request, int]:
     """The checked settings, and the number of ranks. Without `resumes`, no run that exists is looked at."""
     if args.gpu_memory is not None:

@@ -18,7 +18,7 @@ from moe_layer.lora import add_lora
 from moe_layer.lora.files import stored_settings
 from moe_layer.lora.targets import find_targets
 from moe_layer.nn.packed import draw_packed_experts, pack_experts
-from moe_layer.train.checkpoint.files import read_manifest
+from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.train.models.from_scratch import draw_hash_tables
 from moe_layer.train.models.lora_base import OWN_BASE, recorded_base
 from moe_layer.train.models.source import FromConfig, Pretrained, Source, download_weights

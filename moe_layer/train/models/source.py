@@ -16,7 +16,8 @@ from moe_layer.hf.weights.configs import read_config
 from moe_layer.hf.weights.hub import Origin, Snapshot, snapshot_of
 from moe_layer.hf.weights.skeleton import language_model_class, skeleton
 from moe_layer.parallel import parallelize
-from moe_layer.train.checkpoint.files import find_checkpoint, read_manifest
+from moe_layer.parallel.checkpoint.manifest import read_manifest
+from moe_layer.train.checkpoint.files import find_checkpoint
 from moe_layer.train.models.from_scratch import draw_hash_tables, without_prediction_layers
 from moe_layer.train.settings.config import Config, ModelConfig, moe_overrides
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from moe_layer.lora.files import stored_settings
 from moe_layer.optim.rules import state_bytes
+from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.parallel.dispatch.connect import suits_fixed_dispatch
 from moe_layer.step.activations import Activations
-from moe_layer.train.checkpoint.files import read_manifest
 from moe_layer.train.models.lora import experts_format
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of

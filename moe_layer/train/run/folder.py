@@ -25,7 +25,15 @@ from moe_layer.train.settings.values import as_arguments
 _PACKAGES = "torch triton transformers tokenizers peft hydra-core deepspeed wandb datasets numpy"
 _CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
 _VERSIONS = "versions.json"  # which also marks the folder as a run's
-_OTHER_OUTPUTS = (_CONFIG, _METRICS, "metrics.superseded.jsonl", "trace-step-*.json", "wandb-id.txt", OWN_BASE)
+_OTHER_OUTPUTS = (
+    _CONFIG,
+    _METRICS,
+    "metrics.superseded.jsonl",
+    "trace-step-*.json",
+    "wandb-id.txt",
+    "samples.jsonl",
+    OWN_BASE,
+)
 
 
 def claim(folder: Path, world: World) -> None:

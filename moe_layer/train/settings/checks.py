@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from moe_layer.core.checks import require, require_int
 from moe_layer.core.constraints import check_fields
 from moe_layer.lora.adding import check_settings
+from moe_layer.train.monitor.config import require_tensorboard
 from moe_layer.train.settings.config import DEFAULTS, Config, flatten
 
 _ALIKE = 0.65  # by difflib's measure, from which a name is worth suggesting
@@ -72,6 +73,10 @@ def check(config: Config, world_size: int) -> None:
     config.optimizer.check()
     config.data.check()
     config.wandb.check()
+    if train.samples and train.steps and not train.eval_every:
+        raise ValueError("train.samples are drawn at each evaluation, and there is none: add train.eval_every=100")
+    if config.run.tensorboard:
+        require_tensorboard()
 
 
 def _check_engine(config: Config) -> None:
