@@ -23,7 +23,7 @@ from moe_layer.train.settings.sweep import sweep_in
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the job that `arguments` describe, and returns the exit status."""
-    launch = Launch()
+    launch = Launch(may_restart=arguments is None)
     grow_in_place()
     try:
         commands = _commands(sys.argv[1:] if arguments is None else arguments)

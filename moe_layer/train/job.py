@@ -19,6 +19,7 @@ from moe_layer.train.checkpoint.saver import Saver
 from moe_layer.train.data import Data
 from moe_layer.train.engines.engine import DTYPES, Engine, build_engine
 from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.launch.restarting import plan_ceiling, restarting_if_memory_runs_out
 from moe_layer.train.launch.stopping import stop_requests
 from moe_layer.train.launch.world import World
 from moe_layer.train.loop import Loop
@@ -50,7 +51,9 @@ def run(command: Command, world: World) -> bool:
         return True
     with locked(folder, world):
         world.ask_first_rank(lambda: run_folder.claim(folder, world))
-        return _train(*_prepare(command, folder, world), world)
+        request, job, data = _prepare(command, folder, world)
+        with restarting_if_memory_runs_out(folder, job.plan and job.plan.next_peak_bytes):
+            return _train(request, job, data, world)
 
 
 def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Resolved, Data]:
@@ -60,7 +63,8 @@ def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Res
         agree_on_revision(request.config.model, start.saved.checkpoint if start.saved else None)
         if request.config.train.steps and request.config.checkpoint.saves:
             require_shared(folder, world)
-        job = resolve(request, Hardware(world.size, world.gpu_bytes, dist.get_backend() == "gloo", world.rank))
+        hardware = Hardware(world.size, world.gpu_bytes, dist.get_backend() == "gloo", world.rank, plan_ceiling(folder))
+        job = resolve(request, hardware)
     assert job.data is not None
     if len(set(world.gather(job.data.fingerprint))) > 1:
         raise JobError("the ranks read different data: give every node the same files under data.path")
