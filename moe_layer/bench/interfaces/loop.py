@@ -7,8 +7,8 @@ from moe_layer.bench.interfaces.base import Job, profiled
 from moe_layer.hf import optimize
 from moe_layer.metrics import StepMeter
 from moe_layer.metrics.record import Record
-from moe_layer.optim import AdamW
 from moe_layer.train.engines.engine import DTYPES
+from moe_layer.train.engines.optimizers import build_optimizer
 
 
 class OwnLoop:
@@ -18,7 +18,7 @@ class OwnLoop:
         count = len(job.stock_micro_batches(0))
         self.model = optimize(job.users_model())
         self._step = moe_layer.Step(self.model, lambda model, batch: model(**batch).loss / count)
-        self._optimizer = AdamW(self.model, lr=config.optimizer.lr, precision=config.optimizer.precision)
+        self._optimizer = build_optimizer(self.model, config)
         self._job, self._done = job, 0
         self._records: list[Record] = []
         dtype = DTYPES[config.train.precision]

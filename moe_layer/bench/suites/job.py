@@ -11,7 +11,7 @@ import math
 import statistics
 import sys
 import time
-from contextlib import AbstractContextManager, closing, redirect_stdout
+from contextlib import AbstractContextManager, closing, nullcontext, redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -143,7 +143,8 @@ def _measure(
             if condition.is_skewed:
                 load = skew_routing(interface.model, config.parallel.ep, rebalanced=condition.is_rebalanced)
                 results.setdefault("busiest_rank", {})[name.partition(", ")[2]] = load
-            _time(interface, name, args.steps, results)
+            with _host_link(config, condition, device):
+                _time(interface, name, args.steps, results)
         results["recompute"] = getattr(layers_of(interface.model), "recompute", None)
         if size is not None:
             results["memory_gib"] = {
@@ -160,6 +161,14 @@ def _measure(
                 print(report_profile(profile, args.kernels))
         interface.release_graphs()
     return results | {"config": asdict(job.config)}
+
+
+def _host_link(config: Config, condition: _Condition, device: torch.device) -> AbstractContextManager[None]:
+    if condition.link is None or not config.optimizer.offload:
+        return nullcontext()
+    from moe_layer.bench.host_link import sharing_the_hosts_link  # imports Triton
+
+    return sharing_the_hosts_link(device)
 
 
 def _time(interface: Interface, name: str, steps: int, results: dict[str, Any]) -> None:
