@@ -85,12 +85,12 @@ def variant_name(base: str, group: int, scale: str) -> str:
 
 
 def bytes_per_weight(name: str, inputs: int) -> float:
-    """In matrices with so many inputs, scales included."""
+    """What a weight takes in this format, with its share of the scales, in a matrix with so many inputs."""
     return sum(format_named(name).row_bytes(inputs).values()) / inputs
 
 
 def experts_at_a_time(experts: int, outputs: int, inputs: int, itemsize: int = 2) -> int:
-    """As many as the scratch holds, or one. In equal parts, since a small last one would leave the GPU half empty."""
+    """How many experts to widen together. The parts are equal, since a small last one would leave the GPU idle."""
     most = max(SCRATCH_BYTES // (outputs * inputs * itemsize), 1)
     return math.ceil(experts / math.ceil(experts / most))
 

@@ -84,7 +84,7 @@ def adapt_layers(model: nn.Module, names: list[str], *, rank: int, alpha: float,
 
 
 def as_one_linear(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """An input and a weight whose product is the layer's output: [x, scale · x · Aᵀ] and [W, B] if it is adapted.
+    """Returns an input and a weight whose product is the layer's output: [x, scale · x · Aᵀ] and [W, B].
 
     In 16 bits, W + scale · B · A would round a small update away.
     """

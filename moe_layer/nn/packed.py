@@ -29,8 +29,9 @@ def plain_shape(experts: Experts, name: str) -> tuple[int, ...]:
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
-    """The dtype of the weights that are not packed."""
-    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    """The dtype that the model computes in. Adapters, and tensors that must not be rounded, may be wider."""
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def refuse_training_everything(model: nn.Module, args: object) -> None:

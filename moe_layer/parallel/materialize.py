@@ -18,7 +18,9 @@ from moe_layer.parallel.placement import local_part
 Initializer = Callable[[nn.Module], None]
 
 
-class _Slot(NamedTuple):
+class _Attribute(NamedTuple):
+    """A parameter or a buffer, with the module that holds it."""
+
     module: nn.Module
     name: str
     tensor: Tensor
@@ -56,11 +58,13 @@ class _Filler:
         self.blocks = set(find_blocks(model))
         self.names = {module: name for name, module in model.named_modules()}
         self.wanted = {
-            module for module in model.modules() if any(slot.tensor in pending for slot in _slots(module.modules()))
+            module
+            for module in model.modules()
+            if any(attribute.tensor in pending for attribute in _attributes(module.modules()))
         }
 
     def visit(self, module: nn.Module, initializer: Initializer | None, inside: bool = False) -> None:
-        """Children first, as constructors run. `inside` a block, its whole tensors are in place already."""
+        """Initialises children first, as constructors do. `inside` a block, its whole tensors are in place already."""
         if module not in self.wanted:
             return
         self.wanted.remove(module)
@@ -76,19 +80,19 @@ class _Filler:
                 self.visit(child, initializer, inside or is_block)
             if inside or is_block:
                 _initialize(module, initializer)
-            elif any(_slots([module])):
+            elif any(_attributes([module])):
                 with self._whole([module]):
                     _initialize(module, initializer)
 
     @contextmanager
     def _whole(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """Lends the modules whole, unset tensors, and afterwards keeps this rank's part of each."""
-        slots = list(_slots(module for module in modules if not isinstance(module, Experts)))
-        with _lent(slots, self._blank):
+        attributes = list(_attributes(module for module in modules if not isinstance(module, Experts)))
+        with _lent(attributes, self._blank):
             yield
-            for slot in slots:
-                if slot.tensor in self.pending:
-                    self._keep(slot, getattr(slot.module, slot.name))
+            for attribute in attributes:
+                if attribute.tensor in self.pending:
+                    self._keep(attribute, getattr(attribute.module, attribute.name))
 
     def _blank(self, tensor: Tensor) -> Tensor:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -96,26 +100,27 @@ class _Filler:
         blank = _unset(torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
         return nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
 
-    def _keep(self, slot: _Slot, whole: Tensor) -> None:
-        self.pending.remove(slot.tensor)
-        will_be_loaded = not self.init_weights and slot.name in slot.module.state_dict(keep_vars=True)
+    def _keep(self, attribute: _Attribute, whole: Tensor) -> None:
+        self.pending.remove(attribute.tensor)
+        will_be_loaded = not self.init_weights and attribute.name in attribute.module.state_dict(keep_vars=True)
         if _is_unset(whole) and not will_be_loaded:
+            key = f"{self.names[attribute.module]}.{attribute.name}".lstrip(".")
             raise ValueError(
-                f"{f'{self.names[slot.module]}.{slot.name}'.lstrip('.')} was built on the meta device and nothing "
-                f"initialises it: set it in {type(slot.module).__name__}.reset_parameters()"
+                f"{key} was built on the meta device and nothing "
+                f"initialises it: set it in {type(attribute.module).__name__}.reset_parameters()"
             )
-        local, region = local_part(slot.tensor)
+        local, region = local_part(attribute.tensor)
         local.copy_(whole[region])
 
 
 def _is_unit(module: nn.Module, blocks: set[nn.Module]) -> bool:
-    """A block, or any module whose `reset_parameters` may reach into its children."""
+    """Whether it is initialised as a whole: a block, or a module whose `reset_parameters` may reach further."""
     return module in blocks or hasattr(module, "reset_parameters")
 
 
 def _initialize(module: nn.Module, initializer: Initializer | None) -> None:
     # Drawing into a rank's part of the experts would give every rank the same ones, so they are out of reach.
-    stacks = list(_slots(child for child in module.modules() if isinstance(child, Experts)))
+    stacks = list(_attributes(child for child in module.modules() if isinstance(child, Experts)))
     with _lent(
         stacks, lambda tensor: nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), False)
     ):
@@ -126,26 +131,26 @@ def _initialize(module: nn.Module, initializer: Initializer | None) -> None:
 
 
 @contextmanager
-def _lent(slots: list[_Slot], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Puts stand-ins in the slots for a while. Tied slots share one."""
-    loans = {tensor: stand_in(tensor) for tensor in dict.fromkeys(slot.tensor for slot in slots)}
-    for module, name, tensor in slots:
+def _lent(attributes: list[_Attribute], stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Gives the modules stand-ins for these tensors for a while. Tied tensors share one."""
+    loans = {tensor: stand_in(tensor) for tensor in dict.fromkeys(attribute.tensor for attribute in attributes)}
+    for module, name, tensor in attributes:
         setattr(module, name, loans[tensor])
     try:
         yield
     finally:
-        for module, name, tensor in slots:
+        for module, name, tensor in attributes:
             setattr(module, name, tensor)
 
 
-def _slots(modules: Iterable[nn.Module]) -> Iterator[_Slot]:
+def _attributes(modules: Iterable[nn.Module]) -> Iterator[_Attribute]:
     for module in modules:
         for name, tensor in (*module.named_parameters("", False, False), *module.named_buffers("", False, False)):
-            yield _Slot(module, name, tensor)
+            yield _Attribute(module, name, tensor)
 
 
 def _unset(tensor: Tensor) -> Tensor:
-    """Fills with a value that no initialiser leaves: NaN, or the largest integer."""
+    """Fills a tensor with a value that no initialiser leaves: NaN, or the largest integer."""
     if tensor.dtype == torch.bool:
         return tensor.fill_(False)
     return tensor.fill_(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from moe_layer import hf, routing_stats, update_balance
-from moe_layer.hf.weights import tensor_files
+from moe_layer.hf.weights.stored import tensor_files
 from moe_layer.parallel.unrounded import unrounded_keys
 from tests.hf.architectures import installed, tiny
 from tests.hf.test_architectures import UNSUPPORTED
@@ -80,6 +80,7 @@ def test_a_model_that_has_not_trained_is_exported_as_its_base(case, tmp_path):
 
     want, got = files_in(base), files_in(tmp_path / "out")
     assert got.keys() == want.keys() - set(NOT_CARRIED)
+    assert json.loads(got["config.json"]) == json.loads(want["config.json"])
     assert [name for name in got if got[name] != want[name] and name != "model.safetensors"] == []
     want, got = (load_file(folder / "model.safetensors") for folder in (base, tmp_path / "out"))
     torch.testing.assert_close(got, want, rtol=0, atol=0)  # which compares names, shapes and dtypes too

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from moe_layer import hf
 from moe_layer.cli import main
-from moe_layer.hf.weights import hub
+from moe_layer.hf.weights.stored import hub
 from moe_layer.train.data import DataConfig, load_tokenizer
 from tests.hf.tiny import build, whole
 from tests.ranks import run_ranks

@@ -23,8 +23,9 @@ pytest.importorskip("peft")
     "architecture", slow_but([n for n in installed() if n not in UNSUPPORTED], "deepseek_v4", "nemotron_h")
 )
 def test_every_adapter_of_a_preset_trains(architecture):
+    changes = {"attn_layer_period": 2, "attn_layer_offset": 1} if architecture == "jamba" else {}
     for modules in (["self_attn"], ["all-linear"]):
-        model = as_if_trained(add_lora(hf.swap(tiny(architecture)), 2, modules=modules, experts=False))
+        model = as_if_trained(add_lora(hf.swap(tiny(architecture, **changes)), 2, modules=modules, experts=False))
         in_decoder, trained = set(model.get_decoder().parameters()), step(model)
         factors = [update.b for update in find_updates(model).values() if model.get_parameter(update.b) in in_decoder]
         assert factors

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe_layer.core.boxes import Box, fill_box
-from moe_layer.hf.weights.tensor_files import DTYPES
+from moe_layer.hf.weights.stored.tensor_files import DTYPES
 from moe_layer.parallel.checkpoint.manifest import DamagedCheckpointError
 
 

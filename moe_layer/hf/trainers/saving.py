@@ -1,6 +1,7 @@
 """How `Trainer` saves and restores a model with our experts."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Collection
 from pathlib import Path
@@ -15,10 +16,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from moe_layer.hf.trainers import state
 from moe_layer.hf.trainers.agreement import OF_THE_OPTIMIZER, fixed_settings, require_agreement
 from moe_layer.hf.weights.digest import digest_of_frozen
+from moe_layer.hf.weights.export.tokenizer_files import write_tokenizer
 from moe_layer.hf.weights.filling import load_saved_weights
 from moe_layer.hf.weights.origin import folder_of_tokenizer
 from moe_layer.hf.weights.saving import TrainedModel
-from moe_layer.hf.weights.tokenizer_files import write_tokenizer
 from moe_layer.lora.files import AdapterExport
 from moe_layer.lora.peft_layers import is_peft_model, unwrapped
 from moe_layer.lora.updates import find_updates
@@ -107,7 +108,8 @@ class SavingTrainer(Trainer):
         run_folder = self._get_output_dir(trial=trial)
         folder = Path(run_folder, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         if args.should_save:
-            (folder / state.FOLDER).mkdir(parents=True, exist_ok=True)  # while it is empty, nothing resumes from here
+            shutil.rmtree(folder / state.FOLDER, ignore_errors=True)  # of an earlier run that reached this step
+            (folder / state.FOLDER).mkdir(parents=True)  # while it is empty, nothing resumes from here
         limit, args.save_total_limit = args.save_total_limit, None
         try:
             super()._save_checkpoint(model, trial)

@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 
 from moe_layer.core.boxes import Box
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.configs import CannotHoldError, settings_of
-from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.export.layout import Layout
 from moe_layer.hf.weights.filling import pieces_by_key
-from moe_layer.hf.weights.layout import Layout
 from moe_layer.hf.weights.native import native_description, placed_by_hand
 from moe_layer.hf.weights.origin import Base, origin_of
-from moe_layer.hf.weights.pieces import Piece, distinct_keys
 from moe_layer.hf.weights.skeleton import Share, shares, stock_twin
+from moe_layer.hf.weights.stored.configs import CannotHoldError, settings_of
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.pieces import Piece, distinct_keys
 from moe_layer.hf.weights.writer import check_options
 from moe_layer.lora.base import AdapterBase
 from moe_layer.lora.peft_layers import plain_key

@@ -17,12 +17,12 @@ from transformers.utils.logging import tqdm
 
 from moe_layer.core.boxes import Box
 from moe_layer.hf.internals import may_go_unused
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.hub import Origin, snapshot_of
+from moe_layer.hf.weights.expert_codes import ExpertCodes
 from moe_layer.hf.weights.native import native_description
-from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Piece, distinct_keys, locate
 from moe_layer.hf.weights.skeleton import shares
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, snapshot_of
+from moe_layer.hf.weights.stored.pieces import Piece, distinct_keys, locate
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.parallel.ranks import rank
 
@@ -32,18 +32,18 @@ _SECONDS_BETWEEN_LINES = 10.0  # of progress, in a log
 
 
 @torch.no_grad()
-def fill(model: nn.Module, pieces: list[Piece], files: WeightFiles, packing: Packing) -> None:
+def fill(model: nn.Module, pieces: list[Piece], files: WeightFiles, codes: ExpertCodes) -> None:
     """Checks the header of every piece that this rank needs, and then reads them."""
     held = {plain_key(key): share for key, share in shares(model).items()}
-    chunks = [(piece, chunk) for piece in pieces for chunk in _own_chunks(piece, held[piece.key].box, packing)]
+    chunks = [(piece, chunk) for piece in pieces for chunk in _own_chunks(piece, held[piece.key].box, codes)]
     for piece in dict.fromkeys(piece for piece, _ in chunks):
         files.check(piece)
 
     def read(piece: Piece, chunk: Box) -> None:
         share = held[piece.key]
-        if piece.key in packing.matrices:
-            parts = packing.read(piece, chunk, share.local.device)
-            for (key, box), part in zip(packing.boxes(piece, chunk).items(), parts, strict=True):
+        if piece.key in codes.matrices:
+            parts = codes.read(piece, chunk, share.local.device)
+            for (key, box), part in zip(codes.boxes(piece, chunk).items(), parts, strict=True):
                 held[key].local[box.within(held[key].box)].copy_(part)
         else:
             share.local[chunk.within(share.box)].copy_(files.values(piece, chunk, like=share.local))
@@ -74,21 +74,21 @@ def _readers() -> Iterator[ThreadPoolExecutor]:
 
 
 def load_saved_weights(model: PreTrainedModel, folder: Path) -> None:
-    """Fills a model without adapters or packed experts from a folder in any layout that `from_pretrained` reads."""
+    """Fills a model without adapters or quantised experts from a folder in any layout that `from_pretrained` reads."""
     files = WeightFiles(snapshot_of(Origin.at(folder)))
     pieces = checked_pieces(model, files)
-    fill(model, pieces, files, Packing(model, files, pieces, None, dequantize=True))
+    fill(model, pieces, files, ExpertCodes(model, files, pieces, None, dequantize=True))
 
 
-def _own_chunks(piece: Piece, own: Box, packing: Packing) -> list[Box]:
-    if piece.key in packing.matrices:  # which are split by expert alone
-        rows = packing.rows_of(piece.key, piece.box)
+def _own_chunks(piece: Piece, own: Box, codes: ExpertCodes) -> list[Box]:
+    if piece.key in codes.matrices:  # which are split by expert alone
+        rows = codes.rows_of(piece.key, piece.box)
         return list((rows & Box((own.ranges[0], *rows.ranges[1:]))).chunks())
     return list((piece.box & own).chunks())
 
 
 def pieces_by_key(model: PreTrainedModel, files: WeightFiles, *, strict: bool = True) -> dict[str, list[Piece]]:
-    """Where the stored tensors lie in `model`, which has neither adapters nor packed experts."""
+    """Where the stored tensors lie in `model`, which has neither adapters nor quantised experts."""
     found = defaultdict(list)
     for piece in locate(model, files.shapes, converts=native_description(files.folder) is None, strict=strict):
         found[piece.key].append(piece)

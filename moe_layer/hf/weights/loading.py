@@ -15,17 +15,17 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.hf.internals import initialise_module
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.configs import read_config
-from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.expert_codes import ExpertCodes
 from moe_layer.hf.weights.filling import checked_pieces, fill, stores_tied_weights_apart
-from moe_layer.hf.weights.hub import Origin, Snapshot, snapshot_of
 from moe_layer.hf.weights.native import native_description, restore_layers
 from moe_layer.hf.weights.origin import name_adapters_as_in, remember_origin
-from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Piece
-from moe_layer.hf.weights.schemes import stored_schemes
 from moe_layer.hf.weights.skeleton import allocate, skeleton, split_options, untie
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.configs import read_config
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, Snapshot, snapshot_of
+from moe_layer.hf.weights.stored.pieces import Piece
+from moe_layer.hf.weights.stored.schemes import stored_schemes
+from moe_layer.hf.weights.stored.tensor_files import read_json
 from moe_layer.lora import add_lora, load_adapter
 from moe_layer.lora.files import read_adapter, settings_of
 from moe_layer.lora.peft_format import trained_on
@@ -51,7 +51,7 @@ def from_pretrained(
 ) -> PreTrainedModel:
     """Loads an MoE from safetensors, swapped and in evaluation mode. Each rank reads only what it will hold.
 
-    A quantised checkpoint's experts stay packed and frozen, and its other weights are widened. A head for another task
+    A quantised checkpoint's experts stay so, and frozen; its other weights are widened. A head for another task
     than the checkpoint's starts at random, from rank 0's last `torch.manual_seed`, and trains beside any adapters.
     A folder with a PEFT adapter gives the base that it names, with that adapter.
 
@@ -96,8 +96,8 @@ def from_pretrained(
         heads = _new_heads(model, files)
         pieces = checked_pieces(model, files, heads)
         unrounded = _make_room_for_fp32(model, files, pieces)
-        packing = Packing(model, files, pieces, quantize, dequantize=dequantize)
-        packing.make_room()
+        codes = ExpertCodes(model, files, pieces, quantize, dequantize=dequantize)
+        codes.make_room()
         _initialise_heads(model, heads, seed)
         if model.can_generate() and (snapshot.folder / GENERATION_CONFIG_NAME).is_file():
             model.generation_config = GenerationConfig.from_pretrained(snapshot.folder)
@@ -107,12 +107,12 @@ def from_pretrained(
             add_lora(model, **lora)
             for head in heads.values():
                 head.requires_grad_()
-        elif packing.formats:
+        elif codes.formats:
             model.register_forward_pre_hook(refuse_training_everything)
 
     allocate(model, ep_size, sharding, torch.device("cpu"), unrounded=unrounded)
     with failing_together(together):
-        fill(model, pieces, files, packing)
+        fill(model, pieces, files, codes)
     if adapter is not None:
         load_adapter(model, adapter)
     return model.eval()

@@ -16,9 +16,9 @@ from transformers.utils import CONFIG_NAME
 from moe_layer.hf.modeling.blocks import SwappedBlock
 from moe_layer.hf.modeling.swapping import swap
 from moe_layer.hf.modeling.training import prepare_for_training
-from moe_layer.hf.weights.configs import OWN_MODEL_TYPE, CannotHoldError
 from moe_layer.hf.weights.skeleton import stock_class, stock_twin
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.configs import OWN_MODEL_TYPE, CannotHoldError
+from moe_layer.hf.weights.stored.tensor_files import read_json
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.layer import MoELayer, moe_layers

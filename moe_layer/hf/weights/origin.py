@@ -1,5 +1,6 @@
 """Which published checkpoint a model's weights came from. Its exports take from there what training did not change."""
 
+import os
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_layer.hf.internals import loaded_revision, was_loaded
-from moe_layer.hf.weights.configs import read_config
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.hub import HubOutageError, Origin, Snapshot, cached_snapshot, snapshot_of
-from moe_layer.hf.weights.schemes import stored_schemes
 from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.stored.configs import read_config
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, Snapshot, cached_snapshot, snapshot_of
+from moe_layer.hf.weights.stored.schemes import stored_schemes
 from moe_layer.lora.peft_format import with_prefixes
 from moe_layer.lora.peft_layers import unwrapped
 
@@ -53,14 +54,16 @@ def _named_origin(model: PreTrainedModel) -> Origin:
 
 
 def _snapshot_of_loaded(origin: Origin, *, weights: bool) -> Snapshot:
-    """If the hub has failed since the model was loaded, the cache still has every file that it was loaded from."""
-    try:
-        snapshot = snapshot_of(origin)
+    """Completes the files that a model was loaded from. If the hub fails by now, those in the cache have to do."""
+    if os.path.isabs(origin.name):
+        return snapshot_of(origin)
+    cached = cached_snapshot(origin)
+    with suppress(OSError):
+        snapshot = snapshot_of(cached.origin)
         if weights:
             snapshot.with_weights()
         return snapshot
-    except HubOutageError:
-        return cached_snapshot(origin)
+    return cached
 
 
 class Base:
@@ -114,7 +117,7 @@ def check_engine_can_follow(model: Any) -> None:
     """TRL starts vLLM on the base's own files, and then sends it our plain weights."""
     if (origin := origin_of(unwrapped(model))) is None:
         return
-    if stored_schemes(_snapshot_of_loaded(origin, weights=False).folder, origin.name):
+    if stored_schemes(snapshot_of(origin).folder, origin.name):
         raise ValueError(
             f"use_vllm=True would start vLLM on the quantised files of {origin.name}, whose scales do not fit the "
             "plain weights that it is sent. Set use_vllm=False, or train a 16-bit copy from hf.save_pretrained"

@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.checks import require
 from moe_layer.hf.weights.adapter_base import PublishedBase
-from moe_layer.hf.weights.gathering import Gatherer
-from moe_layer.hf.weights.merging import merged
+from moe_layer.hf.weights.export.gathering import Gatherer
+from moe_layer.hf.weights.export.merging import merged
+from moe_layer.hf.weights.export.widening import widened
 from moe_layer.hf.weights.skeleton import Share, shares
-from moe_layer.hf.weights.widening import widened
 from moe_layer.hf.weights.writer import Export
 from moe_layer.lora.base import base_of
 from moe_layer.lora.peft_layers import plain_key
@@ -131,8 +131,11 @@ class TrainedModel:
         return failing_together(self._together, host_group() if self._together else None)
 
     def _exact_in_bf16(self, held: dict[str, Share]) -> set[str]:
-        """Those of the tensors that transformers keeps in fp32 whose values bf16 holds, as when they never trained."""
-        parts = {plain_key(key): held[key].local for key in unrounded_keys(self.source) if key in held}
+        """The tensors that are kept in fp32 and whose values bf16 would hold, as when they have never trained."""
+        wide = unrounded_keys(self.source)
+        if float_dtype(self.source).itemsize == 2:
+            wide |= {key for key, share in held.items() if share.local.dtype == torch.float32 and ".lora" not in key}
+        parts = {plain_key(key): held[key].local for key in wide & held.keys()}
         exact = {key for key, local in parts.items() if torch.equal(local.bfloat16().to(local.dtype), local)}
         exact -= find_updates(self.source).keys()
         return set.intersection(*from_every_rank(exact, host_group())) if self._together else exact

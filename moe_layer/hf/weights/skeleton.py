@@ -21,7 +21,7 @@ from moe_layer.core.boxes import Box
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.hf.internals import build
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
-from moe_layer.hf.weights.configs import CannotHoldError
+from moe_layer.hf.weights.stored.configs import CannotHoldError
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from moe_layer.core.boxes import Box
 from moe_layer.core.checks import FLOATS, require, require_int, require_one_of
 from moe_layer.hf.internals import attention_implementation
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.pieces import distinct_keys
 from moe_layer.hf.weights.skeleton import allocate, shares, skeleton, split_options
+from moe_layer.hf.weights.stored.pieces import distinct_keys
 
 _DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
 _SHARED_WIDTH = 64  # Qwen2-MoE cannot go without a shared expert, so it gets a cheap one
@@ -67,23 +66,23 @@ def upcycle(
         return moe
 
     allocate(moe, ep_size, sharding, model.device)
-    source = _Source(dense, num_experts, slices, noise, seed, config.initializer_range)
+    blocks = _NewBlocks(dense, num_experts, slices, noise, seed, config.initializer_range)
     for key, share in shares(moe).items():
         match = _BLOCK_KEY.fullmatch(key)
         if match is None:
-            share.local.copy_(dense[key][share.box.within(Box.whole(share.shape))])
+            share.local.copy_(dense[key][share.box.slices])
         elif match["name"].startswith("experts."):
-            rest = Box(share.box.ranges[1:]).within(Box.whole(share.shape[1:]))
+            rest = share.box.slices[1:]
             for local, expert in zip(share.local, share.box.ranges[0], strict=True):
-                local.copy_(source.expert(match["layer"], match["name"], expert)[rest])
+                local.copy_(blocks.expert(match["layer"], match["name"], expert)[rest])
         else:
-            values = source.fresh(match["layer"], match["name"], share.shape)
-            share.local.copy_(values[share.box.within(Box.whole(share.shape))])
+            values = blocks.fresh(match["layer"], match["name"], share.shape)
+            share.local.copy_(values[share.box.slices])
     return moe
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
+class _NewBlocks:
     """The values of the new blocks. Each tensor has a random stream of its own, so any rank can draw any."""
 
     dense: dict[str, Tensor]

@@ -16,19 +16,19 @@ from transformers.utils import CONFIG_NAME
 from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.configs import CannotHoldError, changed_config, write_generation_config, write_json
-from moe_layer.hf.weights.container import Entry, replacing_model, split_into_files, write_files
-from moe_layer.hf.weights.dtypes import Fits, StoredDtypes
-from moe_layer.hf.weights.entries import carried_entries, trained_entries
-from moe_layer.hf.weights.layout import Layout
-from moe_layer.hf.weights.merging import breaks_a_tie
+from moe_layer.hf.weights.export.container import Entry, replacing_model, split_into_files, write_files
+from moe_layer.hf.weights.export.dtypes import Fits, StoredDtypes
+from moe_layer.hf.weights.export.entries import carried_entries, trained_entries
+from moe_layer.hf.weights.export.layout import Layout
+from moe_layer.hf.weights.export.merging import breaks_a_tie
+from moe_layer.hf.weights.export.tokenizer_files import write_tokenizer
 from moe_layer.hf.weights.native import native_config, placed_by_hand
 from moe_layer.hf.weights.origin import Base, folder_of_tokenizer
-from moe_layer.hf.weights.other_files import copy_other_files
-from moe_layer.hf.weights.pieces import distinct_keys
 from moe_layer.hf.weights.skeleton import stock_twin, untie
-from moe_layer.hf.weights.tensor_files import read_json
-from moe_layer.hf.weights.tokenizer_files import write_tokenizer
+from moe_layer.hf.weights.stored.configs import CannotHoldError, changed_config, write_generation_config, write_json
+from moe_layer.hf.weights.stored.other_files import copy_other_files
+from moe_layer.hf.weights.stored.pieces import distinct_keys, tied_keys
+from moe_layer.hf.weights.stored.tensor_files import read_json
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
@@ -111,9 +111,9 @@ class Export:
             return (fetch(key, box) for box in Box.whole(tensors[key].shape).chunks())
 
         model, is_untied = self.model, breaks_a_tie(self.model)
-        repeats = {plain_key(key) for _, *others in distinct_keys(model) for key in others if not is_untied}
-        weights = {plain_key(key) for key, _ in model.named_parameters(remove_duplicate=False)}
-        weights -= set(map(plain_key, unrounded_keys(model)))
+        repeats = {plain_key(key) for _, *others in tied_keys(model) for key in others if not is_untied}
+        weights = {key for key, like in tensors.items() if like.is_floating_point()}
+        weights -= set(map(plain_key, (*unrounded_keys(model), *dict(model.named_buffers()))))
         likes = {key: t.to(dtype if key in weights else None) for key, t in tensors.items() if key not in repeats}
         main = functools.reduce(torch.promote_types, {like.dtype for key, like in likes.items() if key in weights})
         self.config = native_config(model) | {"dtype": str(main).removeprefix("torch.")}

@@ -16,13 +16,13 @@ from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.files import PARTIAL
 from moe_layer.hf.modeling.families import CONFIG_FIELDS
 from moe_layer.hf.modeling.swapping import swap
-from moe_layer.hf.weights.configs import read_config
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.hub import Origin, snapshot_of
-from moe_layer.hf.weights.merging import merged
+from moe_layer.hf.weights.export.merging import merged
+from moe_layer.hf.weights.export.tokenizer_files import stored_tokenizer, write_tokenizer
 from moe_layer.hf.weights.origin import name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.skeleton import skeleton
-from moe_layer.hf.weights.tokenizer_files import stored_tokenizer, write_tokenizer
+from moe_layer.hf.weights.stored.configs import read_config
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, snapshot_of
 from moe_layer.hf.weights.writer import Export
 from moe_layer.lora import add_lora
 from moe_layer.lora.base import base_of
@@ -135,7 +135,7 @@ def _export_adapter(
     fetch: Fetch,
 ) -> None:
     published, dtype = base_of(model), getattr(torch, args.dtype or "float32")
-    published.quantize = base.packing.quantize
+    published.quantize = base.codes.quantize
     published.check_settings(args.drop)
     for key, buffer in model.named_buffers():  # PEFT takes the selection bias from the base
         box = Box.whole(buffer.shape)

@@ -9,11 +9,11 @@ import torch
 
 from moe_layer import hf
 from moe_layer.core.checks import require
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.hub import Origin, snapshot_of
-from moe_layer.hf.weights.packing import check_quantize
-from moe_layer.hf.weights.schemes import Scheme, stored_schemes
+from moe_layer.hf.weights.expert_codes import check_quantize
 from moe_layer.hf.weights.skeleton import allocate, language_model_class, skeleton
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, snapshot_of
+from moe_layer.hf.weights.stored.schemes import Scheme, stored_schemes
 from moe_layer.lora import add_lora
 from moe_layer.lora.files import stored_settings
 from moe_layer.lora.targets import find_targets
@@ -65,7 +65,7 @@ class Adapted:
 class LoraPlan:
     plain: Source  # the model without adapters
     job: Config
-    base: str | int  # an `Origin` as text, or the seed of random weights with packed experts
+    base: str | int  # an `Origin` as text, or the seed of random weights with quantised experts
     owns_base: bool  # it is the run folder's
     quantize: str | None
     earlier: dict[str, Any] | None = None  # the `lora` of `plain.checkpoint`, whose adapters the job goes on with
@@ -102,7 +102,7 @@ def plan_lora(plain: Source, job: Config, run_dir: Path, *, resuming: bool) -> L
 
 
 def experts_format(job: Config, plain: Source) -> str | None:
-    """The format in which a job's experts will be packed, if they will. Reads no weights."""
+    """The format in which a job's experts will be quantised, if they will. Reads no weights."""
     earlier = {} if plain.checkpoint is None else read_manifest(plain.checkpoint).get("lora", {})
     base = plain.name if isinstance(plain, Pretrained) else earlier.get("base")
     scheme = None if base is None else experts_scheme(base)

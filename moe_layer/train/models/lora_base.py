@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 
 from moe_layer.core.boxes import Box, fill_box
 from moe_layer.hf.weights.digest import checksum, digest
-from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.expert_codes import ExpertCodes
 from moe_layer.hf.weights.filling import checked_pieces
-from moe_layer.hf.weights.hub import Origin, snapshot_of
-from moe_layer.hf.weights.packing import Packing
-from moe_layer.hf.weights.pieces import Piece, distinct_keys
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.hub import Origin, snapshot_of
+from moe_layer.hf.weights.stored.pieces import Piece, distinct_keys
 from moe_layer.parallel.checkpoint.manifest import WEIGHTS
 
 OWN_BASE = "lora-base"  # in the run folder, for weights that are in no transformers folder
@@ -27,7 +27,7 @@ _FIRST_FACTOR = re.compile(r"(.*)\.(?:lora_A\.\w+\.weight|lora_embedding_A\.\w+|
 def recorded_base(checkpoint: Path, manifest: dict[str, Any]) -> str:
     """An `Origin` as text. The run's own base moves with the run."""
     if "random_seed" in manifest["lora"]:
-        raise ValueError(f"{checkpoint} adapts random packed experts, which serve to time a job and are in no file")
+        raise ValueError(f"{checkpoint} adapts random quantised experts, which serve to time a job and are in no file")
     return manifest["lora"]["base"] or str(checkpoint.resolve().parent.parent / OWN_BASE)
 
 
@@ -40,7 +40,7 @@ def adapted_in(keys: Iterable[str]) -> list[str]:
 class StoredBase:
     """A `Fetch` of fp32 values from a model's safetensors, by the keys of `model`, a skeleton without adapters.
 
-    Packed experts have the values that they compute with, also where `quantize` packed them.
+    Quantised experts have the values that they compute with, also where `quantize` packed them.
     """
 
     def __init__(self, name: str, model: PreTrainedModel, quantize: str | None = None) -> None:
@@ -51,7 +51,7 @@ class StoredBase:
         pieces = checked_pieces(model, self.files)
         for piece in sorted(pieces, key=lambda piece: piece.one_expert and _expert_of(piece)):
             self.pieces[first_key[piece.key]].append(piece)
-        self.packing = Packing(model, self.files, pieces, quantize)
+        self.codes = ExpertCodes(model, self.files, pieces, quantize)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -61,7 +61,7 @@ class StoredBase:
     def is_plain(self, key: str) -> bool:
         """Whether the model computes with this tensor's stored values, and not with quantised ones."""
         stored = [name for piece in self.pieces[self.first_key[key]] for name in piece.stored_keys]
-        return key not in self.packing.matrices and not any(name in self.files.quantised for name in stored)
+        return key not in self.codes.matrices and not any(name in self.files.quantised for name in stored)
 
     def __call__(self, key: str, box: Box) -> Tensor:
         values = torch.zeros(box.shape, dtype=torch.float32)  # as a selection bias is that the files lack
@@ -71,7 +71,7 @@ class StoredBase:
                 bisect_left(pieces, expert, key=_expert_of) for expert in (box.ranges[0].start, box.ranges[0].stop)
             )
             pieces = pieces[start:stop]
-        read = self.packing.values if key in self.packing.matrices else self.files.values
+        read = self.codes.values if key in self.codes.matrices else self.files.values
         fill_box(values, box, ((piece.box, piece) for piece in pieces), read)
         return values
 
@@ -80,14 +80,14 @@ class StoredBase:
         return digest(part for key in self.parameters for part in self._checksums(key))
 
     def _checksums(self, key: str) -> Iterator[tuple[str, int]]:
-        packing = self.packing
-        if key not in packing.matrices:
+        codes = self.codes
+        if key not in codes.matrices:
             yield from ((key, checksum(self(key, box), box)) for box in Box.whole(self.parameters[key].shape).chunks())
             return
         for piece in self.pieces[key]:
-            for rows in packing.rows_of(key, piece.box).chunks():
-                parts = packing.read(piece, rows, torch.device("cpu"))
-                for (name, box), part in zip(packing.boxes(piece, rows).items(), parts, strict=True):
+            for rows in codes.rows_of(key, piece.box).chunks():
+                parts = codes.read(piece, rows, torch.device("cpu"))
+                for (name, box), part in zip(codes.boxes(piece, rows).items(), parts, strict=True):
                     yield name, checksum(part, box)
 
 

@@ -12,9 +12,9 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from moe_layer import hf
 from moe_layer.core.checks import require
-from moe_layer.hf.weights.configs import read_config
-from moe_layer.hf.weights.hub import Origin, Snapshot, snapshot_of
 from moe_layer.hf.weights.skeleton import language_model_class, skeleton
+from moe_layer.hf.weights.stored.configs import read_config
+from moe_layer.hf.weights.stored.hub import Origin, Snapshot, snapshot_of
 from moe_layer.parallel import parallelize
 from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.train.checkpoint.files import find_checkpoint
@@ -42,7 +42,7 @@ class Source(Protocol):
 
     @property
     def checkpoint(self) -> Path | None:
-        """Whose weights the caller will load."""
+        """The checkpoint whose weights the caller will load into the model, if any."""
 
     def build(self, **sharding: Any) -> Any:
         """A swapped model. Given `parallelize`'s keywords it is sharded; if not, it may be on the meta device."""
@@ -169,7 +169,7 @@ def new_model(job: Config, tokenizer: Any) -> Source:
 
 
 def resumed_model(job: Config, checkpoint: Path) -> Source:
-    """The architecture is the checkpoint's, so the model that the run began from is not read again."""
+    """The model of a resumed run. Its architecture is the checkpoint's, so its base is not read again."""
     manifest = read_manifest(checkpoint)
     implied = {key: value for key, value in manifest["config"]["moe"].items() if f"moe.{key}" not in manifest["fixed"]}
     moe = _inherited(implied) | moe_overrides(job)
@@ -191,7 +191,7 @@ def recorded_origin(manifest: dict[str, Any]) -> str | None:
 
 
 def stop_at(model: Any, ids: list[int]) -> None:
-    """A model that learns to end its answers with these must stop at them, also if its base never did."""
+    """Adds stop tokens: a model that learns to end its answers with these must stop at them, unlike its base."""
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
     if new := [each for each in ids if each not in stops]:
@@ -276,7 +276,7 @@ def _merged(rope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_fields(config: Any, fields: dict[str, Any], *, derive: bool) -> Any:
-    """With `derive`, what a config computes from its fields, such as each layer's type, is computed afresh."""
+    """The text config with `fields` set. With `derive`, what follows from them, as layer types do, is made anew."""
     if not fields:
         return config
     text = config.get_text_config()

@@ -22,7 +22,7 @@ from transformers.utils.hub import convert_file_size_to_int
 from moe_layer.core.boxes import Fetch
 from moe_layer.core.checks import require
 from moe_layer.core.files import PARTIAL
-from moe_layer.hf.weights.tensor_files import DTYPES
+from moe_layer.hf.weights.stored.tensor_files import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")

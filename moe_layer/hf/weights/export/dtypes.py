@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from moe_layer.hf.weights.files import WeightFiles
+from moe_layer.hf.weights.stored.files import WeightFiles
 from moe_layer.parallel.unrounded import unrounded_keys
 
 # Whether the tensor with this key loses nothing in this dtype, although the model holds it in a wider one.

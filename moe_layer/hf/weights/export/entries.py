@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.boxes import Box, Fetch
-from moe_layer.hf.weights.container import Entry
-from moe_layer.hf.weights.conversions import Conversion, destinations
-from moe_layer.hf.weights.dtypes import StoredDtypes
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.layout import Layout
-from moe_layer.hf.weights.pieces import Piece
+from moe_layer.hf.weights.export.container import Entry
+from moe_layer.hf.weights.export.dtypes import StoredDtypes
+from moe_layer.hf.weights.export.layout import Layout
+from moe_layer.hf.weights.stored.conversions import Conversion, destinations
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.pieces import Piece
 
 
 def trained_entries(layout: Layout, dtypes: StoredDtypes) -> list[Entry]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from transformers.utils import CONFIG_NAME
 
 from moe_layer.core.formats import CODES_AT_A_TIME
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.tensor_files import read_json
 
 _MODELOPT_CONFIG_NAME = "hf_quant_config.json"
 _KNOWN = "MXFP4, FP8, MXFP8, symmetric int4 of compressed-tensors, and NVFP4"

@@ -1,4 +1,4 @@
-"""A model with packed experts, seen as the plain model whose weights are the values that they compute with."""
+"""A model with quantised experts, seen as the plain model whose weights are the values that they compute with."""
 
 import torch
 from torch import Tensor, nn

@@ -18,8 +18,8 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_layer.hf.weights.other_files import is_carried
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.other_files import is_carried
+from moe_layer.hf.weights.stored.tensor_files import read_json
 from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group, rank
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")

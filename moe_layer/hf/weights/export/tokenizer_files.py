@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from moe_layer.hf.weights.configs import write_json
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.configs import write_json
+from moe_layer.hf.weights.stored.tensor_files import read_json
 
 _FILES = ("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _FILES += ("vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json", "additional_chat_templates")

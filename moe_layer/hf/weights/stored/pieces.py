@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_layer.core.boxes import Box
-from moe_layer.hf.weights.conversions import Conversion, Destination, destinations
+from moe_layer.hf.weights.stored.conversions import Conversion, Destination, destinations
 
 
 class Piece(NamedTuple):
@@ -75,3 +75,11 @@ def distinct_keys(model: nn.Module) -> list[list[str]]:
     for key, tensor in model.state_dict(keep_vars=True).items():
         keys.setdefault(id(tensor), []).append(key)
     return list(keys.values())
+
+
+def tied_keys(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several. Unlike a state dict, they need no other rank under any engine."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [keys for keys in names.values() if len(keys) > 1]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.boxes import Box
-from moe_layer.hf.weights.conversions import Conversion
-from moe_layer.hf.weights.hub import Snapshot
-from moe_layer.hf.weights.pieces import Piece
-from moe_layer.hf.weights.quantised import find_quantised, require_shape
-from moe_layer.hf.weights.schemes import UNUSED_SUFFIXES, stored_schemes
-from moe_layer.hf.weights.tensor_files import DTYPES, FLOAT_NAMES, TensorFiles
+from moe_layer.hf.weights.stored.conversions import Conversion
+from moe_layer.hf.weights.stored.hub import Snapshot
+from moe_layer.hf.weights.stored.pieces import Piece
+from moe_layer.hf.weights.stored.quantised import find_quantised, require_shape
+from moe_layer.hf.weights.stored.schemes import UNUSED_SUFFIXES, stored_schemes
+from moe_layer.hf.weights.stored.tensor_files import DTYPES, FLOAT_NAMES, TensorFiles
 
 
 class WeightFiles:

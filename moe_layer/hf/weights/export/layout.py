@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from moe_layer.hf.weights.configs import CannotHoldError
-from moe_layer.hf.weights.conversions import stored_form
 from moe_layer.hf.weights.origin import Base
-from moe_layer.hf.weights.pieces import Piece, distinct_keys, locate
 from moe_layer.hf.weights.skeleton import skeleton
+from moe_layer.hf.weights.stored.configs import CannotHoldError
+from moe_layer.hf.weights.stored.conversions import stored_form
+from moe_layer.hf.weights.stored.pieces import Piece, distinct_keys, locate
 
 
 class Layout:

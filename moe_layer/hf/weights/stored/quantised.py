@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.formats import CODES_AT_A_TIME, FORMATS, SCALE_DTYPES, Format, format_named, variant_name
-from moe_layer.hf.weights.schemes import Scheme
-from moe_layer.hf.weights.tensor_files import FLOAT_NAMES, TensorFiles
+from moe_layer.hf.weights.stored.schemes import Scheme
+from moe_layer.hf.weights.stored.tensor_files import FLOAT_NAMES, TensorFiles
 from moe_layer.ops.packed import as_bytes, dequantise
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moe_layer.core.boxes import Box, Fetch
 from moe_layer.core.precision import accumulation_dtype
-from moe_layer.hf.weights.pieces import distinct_keys
+from moe_layer.hf.weights.stored.pieces import tied_keys
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
 
@@ -15,7 +15,7 @@ from moe_layer.lora.updates import factor_keys, find_updates
 def breaks_a_tie(model: Any) -> bool:
     """Whether merging makes the embedding and the head, which were one matrix, differ."""
     updates = find_updates(model)
-    return any(len(keys) > 1 and any(plain_key(key) in updates for key in keys) for keys in distinct_keys(model))
+    return any(plain_key(key) in updates for keys in tied_keys(model) for key in keys)
 
 
 def merged(model: nn.Module, tensors: dict[str, Tensor], fetch: Fetch) -> tuple[dict[str, Tensor], Fetch]:

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from moe_layer.hf.weights.tensor_files import read_json
+from moe_layer.hf.weights.stored.tensor_files import read_json
 
 OWN_MODEL_TYPE = "moe_layer"  # of a model that plain transformers cannot run. See `native`
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published with remote code, which we never run
@@ -50,6 +50,8 @@ def changed_config(written: dict[str, Any], old: PreTrainedConfig, new: PreTrain
     """`written`, from which `old` was read, with what `new` changes. transformers would respell its keys."""
     changed = copy.deepcopy(written)
     _apply_changes(changed, old, new)
+    if (model_type := written.get("model_type")) in _SAME_ARCHITECTURE:  # or transformers would not find the experts
+        changed["model_type"] = _SAME_ARCHITECTURE[model_type]
     if changed != written:
         wanted, got = (settings_of(each.get_text_config()) for each in (type(new)(**new.to_dict()), _parsed(changed)))
         before = settings_of(old.get_text_config())

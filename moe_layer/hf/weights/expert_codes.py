@@ -1,4 +1,4 @@
-"""From a checkpoint's pieces to the bytes of packed experts: as they are stored, or quantised on the way."""
+"""From a checkpoint's pieces to the bytes of quantised experts: as they are stored, or quantised on the way."""
 
 import warnings
 from collections import defaultdict
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from moe_layer.core.boxes import Box
 from moe_layer.core.checks import require
 from moe_layer.core.formats import FORMATS, format_named, variant_name
-from moe_layer.hf.weights.files import WeightFiles
-from moe_layer.hf.weights.pieces import Piece
-from moe_layer.hf.weights.quantised import QuantisedMatrix
-from moe_layer.hf.weights.schemes import Scheme
-from moe_layer.hf.weights.tensor_files import FLOAT_NAMES
+from moe_layer.hf.weights.stored.files import WeightFiles
+from moe_layer.hf.weights.stored.pieces import Piece
+from moe_layer.hf.weights.stored.quantised import QuantisedMatrix
+from moe_layer.hf.weights.stored.schemes import Scheme
+from moe_layer.hf.weights.stored.tensor_files import FLOAT_NAMES
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.packed import pack_experts
 from moe_layer.ops.packed import dequantise, quantise_nf4
@@ -30,8 +30,8 @@ class _Matrix(NamedTuple):
     transposed: bool  # the plain one is [E, in, out]
 
 
-class Packing:
-    """Which of a plain skeleton's experts will be packed, and their bytes. A checkpoint may leave some layers plain."""
+class ExpertCodes:
+    """Which of a skeleton's experts will be quantised, and their bytes. A checkpoint may leave some layers plain."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Packing:
         return [part.reshape(*rows.shape[:2], -1) for part in parts]
 
     def values(self, piece: Piece, box: Box) -> Tensor:
-        """What the packed experts compute with, as a box of the plain matrix."""
+        """What the quantised experts compute with, as a box of the plain matrix."""
         (format, transposed), rows = self.matrices[piece.key], self.rows_of(piece.key, box)
         values = dequantise(format_named(format), *self.read(piece, rows, torch.device("cpu")))
         values = values[..., rows.ranges[2].start : rows.ranges[2].stop]
@@ -114,7 +114,7 @@ class Packing:
         is_by_output = matrix.scheme.transposed ^ piece.transposed == transposed
         if piece.conversion is not None or (oriented := matrix if is_by_output else matrix.flipped()) is None:
             raise ValueError(
-                f"{piece.stored_key} is quantised in a layout that cannot stay packed: pass dequantize=True, or train "
+                f"{piece.stored_key} is quantised in a layout that has to be widened: pass dequantize=True, or train "
                 "without adapters"
             )
         return oriented
