@@ -104,7 +104,9 @@ def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Model:
         raise ValueError("the model is on the meta device: load its weights before its adapter")
     with failing_together(is_split(inner)):
         stored = read_adapter(inner, folder)
-    settings = settings_of(stored) | ({"modules": ()} if has_peft_adapters(inner) else {})
+    settings = settings_of(stored)
+    if has_peft_adapters(inner):
+        settings["modules"] = ()
     if not has_own_adapters(inner) and (settings["experts"] or settings["modules"]):
         add_lora(model, **settings)
     fill_adapters(inner, stored)

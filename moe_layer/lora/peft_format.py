@@ -80,7 +80,7 @@ def write_by_expert(folder: Path, base: AdapterBase, adapter: StoredAdapter) -> 
             f"{min(adapter.tensors)} differs from the base's, and an inference engine takes only factors from an "
             "adapter: save merged weights"
         )
-    names, layers, embeddings = base.published_names(), {}, set()
+    names, layers, embeddings = base.published_names(), dict[str, Factors](), set[str]()
     for key, factors in adapter.factors.items():
         if key not in names:
             raise ValueError(
@@ -170,10 +170,10 @@ def read(folder: Path, model: nn.Module) -> StoredAdapter:
     for key, names in base_of(model).published_names().items() if has_more else ():
         module = model.get_submodule(key.rpartition(".")[0])
         if with_prefixes(_keys(names[0].format(0), is_embedding(module))[0], own) in tensors:
-            is_stack = isinstance(module, Experts)
-            found[key] = (
-                by_expert.join(take, names, module.config) if is_stack else take(names[0], None, is_embedding(module))
-            )
+            if isinstance(module, Experts):
+                found[key] = by_expert.join(take, names, module.config)
+            else:
+                found[key] = take(names[0], embedding=is_embedding(module))
 
     whole = {plain_key(key.removeprefix(_PREFIX)): tensor for key, tensor in tensors.items()}
     if (foreign := whole.keys() - set(map(plain_key, model.state_dict()))) or not found:

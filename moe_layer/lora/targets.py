@@ -56,8 +56,9 @@ def find_targets(model: Any, modules: Collection[str]) -> Targets:
 def _can_learn(name: str, every: dict[str, nn.Module]) -> bool:
     """False for a layer that is no plain product, is not called, or only helps sparse attention to choose its keys."""
     parent, _, own = name.rpartition(".")
+    kind: Any = type(every[parent])
     is_plain = type(every[name]).forward is nn.Linear.forward
-    return is_plain and own not in _bypassed_children(type(every[parent])) and "indexer" not in parent
+    return is_plain and own not in _bypassed_children(kind) and "indexer" not in parent
 
 
 @functools.cache

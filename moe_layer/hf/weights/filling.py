@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import chain, starmap
+from itertools import chain, pairwise, starmap
 from pathlib import Path
 
 import torch
@@ -122,9 +122,9 @@ def stores_tied_weights_apart(model: PreTrainedModel, files: WeightFiles) -> boo
         return False
     by_key = pieces_by_key(model, files)
     keys = [key for key, tensor in model.state_dict(keep_vars=True).items() if tensor is ends[1].weight]
-    first, *others = [by_key[key][0] for key in keys if key in by_key] or [None]
-    return first is not None and any(
-        not torch.equal(files.values(first, box).double(), files.values(other, box).double())
-        for other in others
+    stored = [by_key[key][0] for key in keys if key in by_key]
+    return any(
+        not torch.equal(files.values(first, box).double(), files.values(second, box).double())
+        for first, second in pairwise(stored)
         for box in first.box.chunks()
     )

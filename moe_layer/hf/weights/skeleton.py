@@ -67,9 +67,9 @@ def stock_class(module: nn.Module, ours: type | None = None) -> type:
 
 
 def stock_twin(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
-    """A skeleton of the model's stock class, which does not depend on the attention that the model was given."""
+    """A skeleton of the model's stock class. It is in bf16, and so shows what that class always builds in fp32."""
     try:
-        return skeleton(stock_class(model), config, attn_implementation="eager")
+        return skeleton(stock_class(model), config, attn_implementation="eager", dtype=torch.bfloat16)
     except TypeError as error:
         raise CannotHoldError(f"{type(model).__name__} cannot be built from its config alone ({error})") from error
 

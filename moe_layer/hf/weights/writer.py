@@ -90,12 +90,17 @@ class Export:
             check_options(model, swap(stock_twin(model, model.config)), drop)
         _check_tensors(stock, tensors, drop)
         self.base = base = Base.of(model)
-        layout, dtypes = Layout(stock, base), StoredDtypes(stock, tensors, base and base.files, dtype, fits)
+        layout, dtypes = (
+            Layout(stock, base),
+            StoredDtypes(stock, tensors, None if base is None else base.files, dtype, fits),
+        )
 
         config = layout.whole.config
         config.architectures = [type(layout.whole).__name__]
         for name in (None, *config.sub_configs):
-            part, original = (getattr(each, name, None) if name else each for each in (config, base and base.config))
+            part, original = (
+                getattr(each, name, None) if name else each for each in (config, getattr(base, "config", None))
+            )
             if part is not None:
                 part.dtype = dtypes.of_config(getattr(original, "dtype", None))
         if base is None:

@@ -14,7 +14,7 @@ Fits = Callable[[str, torch.dtype], bool]
 
 
 class StoredDtypes:
-    """Chooses for the `tensors` of `stock`, which are on the meta device and in the dtypes that training used."""
+    """Chooses for `tensors`, which have the keys of `stock`, a `stock_twin`, and the dtypes that training used."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class StoredDtypes:
     ) -> None:
         self._tensors, self._base, self._asked, self._fits = tensors, base, asked, fits
         unrounded = unrounded_keys(stock, asked or torch.bfloat16)
-        self._weights = {key for key, _ in stock.named_parameters() if key not in unrounded}
+        self._weights = {key for key, weight in stock.named_parameters() if weight.dtype != torch.float32} - unrounded
         self._usual = None if base is None else base.usual_dtype
         self._held = {tensors[key].dtype for key in self._weights if self._usual is None or not fits(key, self._usual)}
         self.main = asked or _widest(*self._held, self._usual)

@@ -37,7 +37,7 @@ class Layout:
         tied = defaultdict(list)
         for key, own in self.own_key.items():
             tied[own].append(key)
-        pieces, names = [], {}
+        pieces, names = list[Piece](), dict[str, str]()
         for first, *others in tied.values():
             stored = [piece for key in (first, *others) if self._is_filled(key, in_base[key]) for piece in in_base[key]]
             if stored and all(piece.conversion is None and piece.is_stock for piece in stored):

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from moe_layer.hf.weights.stored.configs import write_json
 from moe_layer.hf.weights.stored.tensor_files import read_json
 
-_FILES = ("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
-_FILES += ("vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json", "additional_chat_templates")
+_FILES = {"tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "chat_template.*"}
+_FILES |= {"vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json", "additional_chat_templates"}
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _SETTINGS = (*_SPECIAL_TOKENS, "padding_side", "truncation_side", "model_max_length", "chat_template")
 

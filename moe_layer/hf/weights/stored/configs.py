@@ -12,8 +12,8 @@ from moe_layer.hf.weights.stored.tensor_files import read_json
 
 OWN_MODEL_TYPE = "moe_layer"  # of a model that plain transformers cannot run. See `native`
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # published with remote code, which we never run
-_NOT_SETTINGS = ("_name_or_path", "architectures", "transformers_version", "quantization_config")
-_NOT_SETTINGS += ("use_cache", "router_aux_loss_coef")  # trainers and `swap` switch these off while they train
+_NOT_SETTINGS = {"_name_or_path", "architectures", "transformers_version", "quantization_config"}
+_NOT_SETTINGS |= {"use_cache", "router_aux_loss_coef"}  # trainers and `swap` switch these off while they train
 _ROPE_AT_TOP = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
 
@@ -39,7 +39,7 @@ def settings_of(config: PreTrainedConfig) -> dict[str, Any]:
     """A config's fields as JSON values, without those that only describe its files or serve a trainer."""
 
     def cleaned(fields: dict[str, Any]) -> dict[str, Any]:
-        left_out = (*_NOT_SETTINGS, "type") if "rope_type" in fields else _NOT_SETTINGS  # its older name
+        left_out = _NOT_SETTINGS | {"type"} if "rope_type" in fields else _NOT_SETTINGS  # its older name
         kept = {key: value for key, value in fields.items() if key not in left_out}
         return {key: cleaned(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
@@ -67,7 +67,7 @@ def write_generation_config(folder: Path, config: GenerationConfig, implied: Gen
     """Edits the base's file, if `folder` has it. `implied` is what the base gives without one."""
     path = folder / GENERATION_CONFIG_NAME
     old = GenerationConfig.from_pretrained(folder) if path.is_file() else implied
-    before, after = ({} if each is None else json.loads(each.to_json_string()) for each in (old, config))
+    before, after = (json.loads("{}" if each is None else each.to_json_string()) for each in (old, config))
     changed = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
     changed -= {"transformers_version"}
     if path.is_file():

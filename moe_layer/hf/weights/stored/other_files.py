@@ -6,10 +6,10 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 # Names at the top of a model's folder, of files or of folders.
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "adapter*", "*.gguf", "*.onnx*")
-_WEIGHTS += ("consolidated*", "params.json", "original", "metal", "onnx", "openvino", "hf_quant_config.json")
-_TRAINING = ("checkpoint-*", "global_step*", "moe_layer_state", "runs", "wandb", "latest", "zero_to_fp32.py")
-_TRAINING += ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "training_args.bin")
+_WEIGHTS = {"model*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "adapter*", "*.gguf", "*.onnx*"}
+_WEIGHTS |= {"consolidated*", "params.json", "original", "metal", "onnx", "openvino", "hf_quant_config.json"}
+_TRAINING = {"checkpoint-*", "global_step*", "moe_layer_state", "runs", "wandb", "latest", "zero_to_fp32.py"}
+_TRAINING |= {"optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "training_args.bin"}
 _STALE = ("SHA256SUMS",)  # it vouches for the base's weights
 
 
