@@ -1,6 +1,5 @@
 """Where a job's model comes from: a config, trained weights, a dense model to upcycle, or a checkpoint."""
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from moe_layer.hf.weights.stored.hub import Origin, Snapshot, snapshot_of
 from moe_layer.parallel import parallelize
 from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.train.checkpoint.files import find_checkpoint
+from moe_layer.train.models.fields import with_fields, with_trained_fields
 from moe_layer.train.models.from_scratch import draw_hash_tables, without_prediction_layers
 from moe_layer.train.settings.config import Config, ModelConfig, moe_overrides
 
@@ -143,18 +143,18 @@ def new_model(job: Config, tokenizer: Any) -> Source:
         for key in _SIZES.keys() & moe.keys():
             if attribute := next((each for each in _SIZES[key] if hasattr(config, each)), None):
                 fields[attribute] = moe[key]
-        config = _with_fields(config, fields, derive=name is None)
+        config = with_fields(config, fields, derive=name is None)
         without_prediction_layers(config, model.config)
         return FromConfig(config, _with_defaults(moe, config), seed)
 
     if checkpoint := _checkpoint_in(name):
-        config = _with_trained_fields(config, fields)
+        config = with_trained_fields(config, fields)
         require(not model.upcycle, "model.upcycle", "false for a checkpoint, which has experts already", True)
         return FromConfig(config, _inherited(read_manifest(checkpoint)["config"]["moe"]) | moe, seed, checkpoint)
     assert model.name is not None
     name = str(_snapshot(model.name).origin)
     if model.upcycle:
-        config = _with_fields(config, fields, derive=False)
+        config = with_fields(config, fields, derive=False)
         width, expert = config.intermediate_size, moe.pop("intermediate_size", config.intermediate_size)
         require(width % expert == 0, "moe.intermediate_size", f"a divisor of the dense width ({width})", expert)
         options = {"slices": width // expert, "noise": model.upcycle_noise, "seed": seed}
@@ -164,7 +164,7 @@ def new_model(job: Config, tokenizer: Any) -> Source:
             f"model.config.{others[0]} cannot change a trained MoE, on which only {' and '.join(_OF_POSITIONS)} may be "
             f"set: edit the config.json of {model.name}, or use moe.*"
         )
-    config = _with_trained_fields(config, fields)
+    config = with_trained_fields(config, fields)
     return Pretrained(config, _with_defaults(moe, config), name)
 
 
@@ -244,53 +244,3 @@ def stock_config(name: str | None, architecture: str | None) -> Any:
         return read_config(folder)
     except (FileNotFoundError, ValueError) as error:
         raise ValueError(f"cannot read a model from model.name={name}: {error}") from error
-
-
-def _with_trained_fields(config: Any, fields: dict[str, Any]) -> Any:
-    """Changes the language model's config within a multimodal one. What is not set of its RoPE stays as it is."""
-    text = config.get_text_config()
-    if isinstance(rope := fields.get("rope_parameters"), dict):
-        fields = fields | {"rope_parameters": _merged(getattr(text, "rope_parameters", None) or {}, rope)}
-    if (changed := _with_fields(text, fields, derive=False)) is text or text is config:
-        return config if changed is text else changed
-    (name,) = (name for name in config.sub_configs if getattr(config, name) is text)
-    setattr(config, name, changed)
-    return config
-
-
-def _merged(rope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Some families have one set of parameters for each type of layer."""
-    layer_types = [key for key, value in rope.items() if isinstance(value, dict)]
-    if layer_types and not changes.keys() <= set(layer_types):
-        raise ValueError(
-            f"this family has a RoPE for each type of layer: set model.config.rope_parameters.TYPE.KEY, with TYPE out "
-            f"of {', '.join(layer_types)}"
-        )
-    if layer_types:
-        return rope | {key: _merged(rope[key], value) for key, value in changes.items()}
-    merged = rope | changes
-    merged["rope_type"] = changes.get("rope_type") or changes.get("type") or rope.get("rope_type", "default")
-    if merged["rope_type"] == "default" and "factor" in changes:
-        raise ValueError("model.config.rope_parameters.factor does nothing without a rope_type, such as yarn")
-    return merged | ({"type": merged["rope_type"]} if "type" in merged else {})
-
-
-def _with_fields(config: Any, fields: dict[str, Any], *, derive: bool) -> Any:
-    """The text config with `fields` set. With `derive`, what follows from them, as layer types do, is made anew."""
-    if not fields:
-        return config
-    text = config.get_text_config()
-    given = {text.attribute_map.get(key, key): value for key, value in copy.deepcopy(fields).items()}
-    kept = {} if derive else text.to_dict()
-    if "num_hidden_layers" in given:
-        per_layer = ("layer_types", "mlp_layer_types", "no_rope_layers", "moe_layers")
-        kept = {key: value for key, value in kept.items() if key not in per_layer}
-    try:
-        built = type(text)(**kept | given)
-    except Exception as error:  # transformers' validation has exceptions of its own
-        raise ValueError(f"model.config does not fit {type(text).__name__}: {error}") from error
-    for key in fields:
-        # A constructor consumes the keywords that it knows, and keeps any other. Models read head_dim if it is there.
-        if not hasattr(text, key) and key in vars(built) and key != "head_dim":
-            raise ValueError(f"there is no setting model.config.{key}: {type(text).__name__} has no such field")
-    return built
