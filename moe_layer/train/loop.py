@@ -78,6 +78,9 @@ class Loop:
             self.monitor.message(describe_epochs(epochs, train.steps))
         if train.eval_every and first_step == 1 and self.config.model.is_trained():
             self._report_evaluation(0)
+        elif self.sampler is not None:  # a model that cannot generate then fails before any training is lost
+            with self.monitor.paused():
+                self.sampler()
         with closing(self._batches):
             self._run_steps(first_step, stop_requested)
 

@@ -27,7 +27,10 @@ class Sampler:
     def __call__(self) -> list[Sample]:
         """Call it on every rank. All generate from the same prompts, since each holds only some of the weights."""
         model = self._model
-        with assigned([(module, "training", False) for module in model.modules()]):
+        settings: list[tuple[Any, str, Any]] = [(module, "training", False) for module in model.modules()]
+        if hasattr(config := model.config.get_text_config(), "output_router_logits"):
+            settings.append((config, "output_router_logits", False))  # the stock balancing loss fails on a cache
+        with assigned(settings):
             generated = model.generate(
                 input_ids=self._ids,
                 attention_mask=self._mask,

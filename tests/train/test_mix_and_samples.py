@@ -26,7 +26,7 @@ PROMPTS = ["Hi", "A longer question?"]
 )
 def test_each_source_has_its_held_out_loss_and_samples_are_the_models_own(tmp_path, ranks, settings):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "eos_token_id": 256}
-    save_stock(tmp_path / "base", Qwen3MoeConfig(**SIZES, **experts))
+    save_stock(tmp_path / "base", Qwen3MoeConfig(**SIZES, **experts, output_router_logits=True))
     chats = write_rows(tmp_path / "chats.jsonl", [chat(f"{n}", "Yes") for n in range(60)])
     mix = {"chats": {"path": str(chats), "weight": 3}, "prose": {"path": str(write_texts(tmp_path / "prose.jsonl"))}}
     typed = [f"+data.mix.{name}.{key}={value}" for name, source in mix.items() for key, value in source.items()]
@@ -34,9 +34,10 @@ def test_each_source_has_its_held_out_loss_and_samples_are_the_models_own(tmp_pa
     job = Job(tmp_path / "run", *typed, *settings, model=[f"model={tmp_path / 'base'}"])
     output = job.run(f"train.samples={json.dumps(PROMPTS)}", ranks=ranks, hydra=True)[0].output
 
-    merges = ["--merge"] if any(each.startswith("lora") for each in settings) else []
-    assert main(["export", str(job.folder), str(tmp_path / "out"), *merges]) == 0
+    assert main(["export", str(job.folder), str(tmp_path / "out")]) == 0
     model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), load_tokenizer(DataConfig())
+    assert model.config.output_router_logits
+    model.config.output_router_logits = False
     config = DataConfig(mix=mix, eval_fraction=0.1, eval_sequences=5, cache_dir=str(tmp_path / "cache"))
     data = Data(config, tokenizer, seq_len=32, global_batch_size=8, micro_batch_size=8)
     with torch.no_grad():
