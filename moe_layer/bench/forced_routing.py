@@ -2,63 +2,47 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moe_layer.core.types import Routing
 from moe_layer.nn.experts import routed_experts
-from moe_layer.parallel.rebalancing.assignment import even_out, rank_imbalance, rank_loads
 
-SKEW = 1.62  # the busiest of eight ranks over the mean, under the trained router of Granite 3.1 1B-A400M
-_EXPERT_SPREAD = 0.5  # of the logarithm of an expert's popularity
-_BISECTIONS = 12
+# The busiest of eight ranks over the mean, on unseen text under the trained router of Granite 3.1 1B-A400M.
+SKEWED, REBALANCED = 1.62, 1.05
 
 
 def route_evenly(model: nn.Module, tokens: int, device: torch.device) -> None:
     """Each token goes to experts that are drawn uniformly, as in others' published figures."""
     for _, experts in routed_experts(model):
-        ids = torch.rand(tokens, experts.config.num_experts, device=device).topk(experts.config.top_k).indices
-        experts.register_buffer("drawn_ids", ids.int(), persistent=False)
+        experts.register_buffer("drawn_ids", _even_ids(experts, tokens, device), persistent=False)
         experts.register_forward_pre_hook(_with_drawn_ids)
 
 
-def skew_routing(model: nn.Module, ranks: int, *, rebalanced: bool) -> float:
-    """Draws again, in place, so that rank 0 is the busiest of `ranks`. Returns its load over the mean.
+def crowding(ids: Tensor, held: int, ranks: int, load: float) -> Tensor:
+    """For each of the evenly routed pairs, one of rank 0's `held` experts that takes it over, or else -1.
 
-    If `rebalanced`, the experts lie where `rebalance` would have put them after seeing another draw.
+    Rank 0 then has `load` times the mean. Its experts are far from equally popular.
     """
-    imbalances = []
-    for layer, (_, experts) in enumerate(routed_experts(model)):
-        drawn: Any = experts.drawn_ids
-        random, E = torch.Generator().manual_seed(layer), experts.config.num_experts
-        bonus, slots = _skewed_bonus(drawn.shape, E, ranks, random), np.arange(E)
-        if rebalanced:
-            slots = even_out(ranks * _load(_draw(bonus, drawn.shape, random), E), slots, ranks)
-        ids = _draw(bonus, drawn.shape, random)
-        busiest = int(rank_loads(_load(ids, E), slots, ranks).argmax())
-        drawn.copy_(torch.from_numpy((slots - busiest * (E // ranks)) % E)[ids])
-        imbalances.append(rank_imbalance(_load(ids, E), slots, ranks))
-    return float(np.mean(imbalances))
+    is_taken = torch.rand(ids.shape, device=ids.device) < (load - 1) / (ranks - 1)
+    popular = (torch.rand(ids.shape, device=ids.device).square() * held).to(ids.dtype)
+    return popular.where(is_taken, -1)
 
 
-def _skewed_bonus(shape: torch.Size, experts: int, ranks: int, random: torch.Generator) -> Tensor:
-    """Every expert has a popularity of its own, and the first rank's get as much more as makes the `SKEW`."""
-    own, is_first = _EXPERT_SPREAD * torch.randn(experts, generator=random), torch.arange(experts) < experts // ranks
-    low, high, sample = -2.0, 4.0, torch.Size([2048, shape[1]])
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        load = _load(_draw(own + middle * is_first, sample, random), experts)
-        low, high = (middle, high) if load[: experts // ranks].sum() * ranks < SKEW * load.sum() else (low, middle)
-    return own + low * is_first
+def crowded(ids: Tensor, takers: Tensor, held: int) -> Tensor:
+    return takers.where((takers >= 0) & ((ids < 0) | (ids >= held)), ids)
 
 
-def _draw(bonus: Tensor, shape: torch.Size, random: torch.Generator) -> Tensor:
-    return torch.multinomial(bonus.exp().expand(shape[0], -1), shape[1], generator=random)
+def skew_routing(model: nn.Module, ranks: int, load: float) -> None:
+    """Draws again, in place. For real ranks: a lone one gets its extra pairs from its mirror."""
+    for _, experts in routed_experts(model):
+        drawn, held = experts.get_buffer("drawn_ids"), experts.config.num_experts // ranks
+        even = _even_ids(experts, len(drawn), drawn.device)
+        drawn.copy_(crowded(even, crowding(even, held, ranks, load), held))
 
 
-def _load(ids: Tensor, experts: int) -> np.ndarray:
-    return ids.flatten().bincount(minlength=experts).numpy()
+def _even_ids(experts: Any, tokens: int, device: torch.device) -> Tensor:
+    return torch.rand(tokens, experts.config.num_experts, device=device).topk(experts.config.top_k).indices.int()
 
 
 def _with_drawn_ids(experts: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moe_layer.bench.forced_routing import REBALANCED, SKEWED
 from moe_layer.bench.trace import Profile
 
 
@@ -14,8 +15,8 @@ def report(results: dict[str, Any]) -> str:
         lines.append(f"{name:36}{speed['tokens_per_s_per_gpu']:18,.0f}{mfu}{times}")
     if "modelled link" in results["wires"]:
         lines.append("The link is a MODEL of NCCL on NVLink, for the tokens and for FSDP2's collectives.")
-    if loads := results.get("busiest_rank"):
-        lines.append("Rank 0's load over the mean: " + "; ".join(f"{load:.2f} {name}" for name, load in loads.items()))
+    if any("skewed" in name for name in results["wires"]):
+        lines.append(f"Rank 0 is given {SKEWED} times the mean load, and {REBALANCED} where experts are rebalanced.")
     if memory := results.get("memory_gib"):
         lines.append("Peak GiB: " + ", ".join(f"{size:.1f} {name}" for name, size in memory.items()))
     lines.append(f"The layers ran with recompute={results['recompute']}.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from moe_layer.bench.forced_routing import crowded, crowding
 from moe_layer.bench.link_rates import Collective
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
@@ -48,7 +49,7 @@ class MirrorSlots:
     """For fixed dispatch. Without a link, a gather is a local copy, made only once for rows of the `constants`."""
 
     rank = 0
-    rotates = True  # False: the peers route just as this rank does, so that a skew adds up
+    takers: Tensor | None = None  # [peers, tokens, K]: what `crowding` gives, to send rank 0 more than its share
 
     def __init__(
         self, size: int, experts: int, top_k: int, link: Link | None = None, constants: Sequence[Tensor] = ()
@@ -62,7 +63,10 @@ class MirrorSlots:
         if rows.dtype == torch.int32:  # routing, which starts with the ids
             shifts = torch.arange(0, self.size * self._held, self._held, dtype=rows.dtype, device=rows.device)
             routing = rows.repeat(self.size, 1, 1)
-            routing[..., : self._top_k] -= shifts[:, None, None] * self.rotates
+            routing[..., : self._top_k] -= shifts[:, None, None]
+            if self.takers is not None:
+                peers = routing[1:, :, : self._top_k]
+                peers.copy_(crowded(peers, self.takers[:, : len(rows)], self._held))
             return self._delivered(routing.flatten(0, 1))
         if self._link is not None:
             return self._link.carry(
@@ -119,13 +123,19 @@ def _filled(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-def mirror_peers(model: nn.Module, device: torch.device, link: Link | None, *, rotates: bool = True) -> None:
-    """Reroutes all traffic of a model that was sharded over a process group whose other ranks do not exist."""
+def mirror_peers(model: nn.Module, device: torch.device, link: Link | None, *, load: float = 1.0) -> None:
+    """Reroutes all traffic of a model that was sharded over a process group whose other ranks do not exist.
+
+    Under fixed dispatch and a forced routing, this rank gets `load` times the mean number of pairs.
+    """
     for _, experts in routed_experts(model):
         dispatcher, config = experts.dispatcher, experts.config
         if isinstance(dispatcher, FixedDispatcher):
-            dispatcher.exchange.wire = MirrorSlots(dispatcher.ranks, config.num_experts, config.top_k, link)
-            dispatcher.exchange.wire.rotates = rotates
+            ranks = dispatcher.ranks
+            dispatcher.exchange.wire = wire = MirrorSlots(ranks, config.num_experts, config.top_k, link)
+            if load != 1:  # this rank's own tokens stay as they are, so the peers send all of the excess
+                ids = experts.get_buffer("drawn_ids").expand(ranks - 1, -1, -1)
+                wire.takers = crowding(ids, dispatcher.experts_per_rank, ranks, 1 + (load - 1) * ranks / (ranks - 1))
         elif isinstance(dispatcher, AllToAllDispatcher):
             dispatcher.wire = MirrorWire(dispatcher.wire.size, device, link)
     collective: Any = _MirrorCollective(link)

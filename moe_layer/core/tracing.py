@@ -39,6 +39,17 @@ def compile_with_inductor(graph: torch.fx.GraphModule, example_inputs: list[Any]
     return torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
 
 
+@private_api_of("torch")
+def valid_sizes(example_inputs: list[Any]) -> Callable[[int], bool]:
+    """For a graph that has just been compiled: whether its guards would pass if all its dynamic sizes had a value."""
+    sizes = [each for each in example_inputs if isinstance(each, torch.SymInt)]
+    if not sizes:
+        return lambda size: False
+    shape_env = sizes[0].node.shape_env
+    code = shape_env.produce_guards_expression(sizes, guards=shape_env.get_pruned_guards(sizes))
+    return lambda size: code is None or bool(shape_env.evaluate_guards_expression(code, [size] * len(sizes)))
+
+
 def hush_selective_checkpoints() -> None:
     """Dynamo's warning about in-place ops in one is for the author of the layer, not for whoever trains it."""
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in record.getMessage())

@@ -35,6 +35,14 @@ def repoint_(tensor: Tensor, memory: Tensor) -> None:
     part.set_(memory.untyped_storage(), memory.storage_offset(), memory.shape, memory.stride())
 
 
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The same part without its place, which is quicker."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
 def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """`model.state_dict()` with the names and shapes of the unsharded model, under either engine.
 

@@ -36,11 +36,11 @@ class Budget:
 
     def least_recompute(self, tokens: int, other_bytes: int) -> str:
         """`other_bytes` is what the pass needs outside the layers, mostly for its loss."""
-        return next((level for level in LEVELS if self._need(level, tokens) + other_bytes <= self._room), LEVELS[-1])
+        return next((level for level in LEVELS if self.fits(level, tokens, other_bytes)), LEVELS[-1])
 
-    def is_roomy(self, level: str, tokens: int, other_bytes: int) -> bool:
-        """Whether so many tokens would leave half of the room to whatever else the script does."""
-        return 2 * self._need(level, tokens) + other_bytes <= self._room
+    def fits(self, level: str, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
+        """Whether the layers need at most that share of the room which the rest of the pass leaves."""
+        return self._need(level, tokens) <= share * (self._room - other_bytes)
 
     def _need(self, level: str, tokens: int) -> float:
         activations = self._activations

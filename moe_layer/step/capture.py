@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from moe_layer.parallel.dispatch.traffic import CapturedTraffic, TrafficMeter
+from moe_layer.parallel.watchdog import watching_replay
 from moe_layer.step.reporting import StepError, first_line
 
 Result = TypeVar("Result")
@@ -21,9 +23,17 @@ class GraphPool:
     replayed in the order of their capture.
     """
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream, self._handle = stream, torch.cuda.graph_pool_handle()
+    def __init__(self, stream: torch.cuda.Stream, meter: TrafficMeter | None = None) -> None:
+        """The `meter` of a sharded model's dispatch goes on counting in replays."""
+        self._stream, self._meter, self._handle = stream, meter, torch.cuda.graph_pool_handle()
+        self._traffic: set[CapturedTraffic] = set()
         self.reserved_bytes = 0
+
+    def finish(self) -> None:
+        """Waits for the replays, after which the graphs may be dropped."""
+        torch.cuda.synchronize(self._stream.device)
+        if self._meter is not None:
+            self._meter.forget_graphs(self._traffic)
 
     @contextmanager
     def growing(self) -> Iterator[None]:
@@ -44,6 +54,23 @@ class GraphPool:
 
     def capture(self, run: Callable[[], Result]) -> tuple[Replay, Result]:
         """Runs nothing on the GPU. The tensors that `run` returns get their values at each replay."""
+        if self._meter is None:
+            replay, result, traffic = *self._capture(run), None
+        else:
+            with self._meter.capturing() as traffic:
+                replay, result = self._capture(run)
+            self._traffic.add(traffic)
+        device = self._stream.device
+
+        def watched_replay() -> None:
+            with watching_replay(device):
+                replay()
+            if traffic is not None:
+                traffic.replays += 1
+
+        return watched_replay, result
+
+    def _capture(self, run: Callable[[], Result]) -> tuple[Replay, Result]:
         graph = torch.cuda.CUDAGraph()
         try:
             # NCCL's watchdog and the writer of checkpoints go on using CUDA, and a kernel may be loaded meanwhile.

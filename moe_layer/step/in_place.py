@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_layer.core.backends import resolve_backend
 from moe_layer.core.types import GradDestination
 from moe_layer.nn.experts import Experts, routed_experts
-from moe_layer.parallel.placement import DTensorPlacement, local_part
+from moe_layer.parallel.placement import DTensorPlacement, local_tensor
 
 
 @contextmanager
@@ -22,13 +22,19 @@ def accumulating_in_place(model: nn.Module) -> Iterator[None]:
     for experts in stacks:
         matrices = {name: getattr(experts, name) for name in experts.matrix_names}
         experts.masters = {
-            name: (local_part(matrix)[0], gradient_destination(experts, matrix)) for name, matrix in matrices.items()
+            name: (local_tensor(matrix).detach(), gradient_destination(experts, matrix))
+            for name, matrix in matrices.items()
         }
     try:
         yield
     finally:
         for experts in stacks:
             experts.masters = None
+
+
+def added_in_place(model: nn.Module) -> list[nn.Parameter]:
+    stacks = (experts for _, experts in routed_experts(model) if adds_in_place(experts))
+    return [getattr(experts, name) for experts in stacks for name in experts.matrix_names]
 
 
 def adds_in_place(experts: Experts) -> bool:
@@ -46,4 +52,4 @@ def gradient_destination(experts: Experts, matrix: Tensor) -> GradDestination:
     assert isinstance(experts.placement, DTensorPlacement)
     if matrix.grad is None:
         matrix.grad = torch.zeros_like(matrix)
-    return GradDestination(local_part(matrix.grad)[0], experts.placement.grad_scale)
+    return GradDestination(local_tensor(matrix.grad).detach(), experts.placement.grad_scale)

@@ -1,62 +1,21 @@
 """The forward and the backward of a model's compiled layers as CUDA graphs, one pair for each layer and token count.
 
-Weights are read where they lie. Whatever differs from pass to pass is copied into buffers that all graphs share, before
-forward and again before backward. Results are copied out at once, so the graphs keep only their activations, and those
-of all token counts lie in the same memory.
+Weights are read where they lie. Whatever differs from pass to pass, as do the weights that FSDP2 gathers, is copied
+into buffers that all graphs share, before forward and again before backward. Results are copied out at once, so the
+graphs keep only their activations, and those of all token counts lie in the same memory.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from moe_layer.core.storage import unowned_view
-from moe_layer.nn.router_state import RouterState
+from moe_layer.parallel.placement import local_tensor
 from moe_layer.step.capture import GraphPool, Replay
-
-Compiled = Callable[..., Sequence[Tensor]]  # a layer as the compiler sees it: tensors and sizes in, tensors out
-
-
-class Staged(NamedTuple):
-    """A tensor that differs from pass to pass. An axis of -1 has a place for each token."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-
-    def shape_for(self, tokens: int) -> torch.Size:
-        return torch.Size(tokens if size == -1 else size for size in self.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class LayerCall:
-    """One call of a compiled layer, for any number of tokens."""
-
-    function: Compiled
-    arguments: list[Tensor | Staged | None]  # None stands for the number of tokens
-    balanced: Sequence[RouterState]  # its routers that have an auxiliary loss
-
-    @classmethod
-    def of(
-        cls, function: Compiled, args: Sequence[Any], axes: Mapping[int, int | None], balanced: Sequence[RouterState]
-    ) -> "LayerCall":
-        """`axes` has the axis of the tokens for each of the layer's own arguments, by the tensor's id."""
-
-        def described(argument: Any) -> Tensor | Staged | None:
-            if id(argument) not in axes:
-                return argument if isinstance(argument, Tensor) else None
-            shape = tuple(-1 if axis == axes[id(argument)] else size for axis, size in enumerate(argument.shape))
-            return Staged(shape, argument.dtype, argument.requires_grad)
-
-        return cls(function, list(map(described, args)), balanced)
-
-    def key(self) -> Hashable:
-        """Equal for two calls that one graph can serve."""
-        parts = ((each.data_ptr(), each.requires_grad) if isinstance(each, Tensor) else each for each in self.arguments)
-        return self.function, *parts
+from moe_layer.step.layer_call import LayerCall, Sharding, Staged, sharding_of, with_sharding
 
 
 class CapturedLayer:
@@ -66,7 +25,7 @@ class CapturedLayer:
     replay_backward: Replay
     outputs: list[Tensor]
     differentiable: list[bool]
-    input_grads: list[Tensor | None]  # one for each tensor among the arguments
+    input_grads: list[tuple[Tensor, Sharding | None] | None]  # one for each tensor among the arguments
 
     def __init__(self, call: LayerCall, tokens: int, buffers: "_Buffers") -> None:
         self.call, self._tokens, self._buffers = call, tokens, buffers
@@ -87,17 +46,20 @@ class CapturedLayer:
             if self.differentiable[place]:
                 self.output_grads[place] = self._buffers.like(("gradient", place), output)
         self.replay_backward, grads = pool.capture(lambda: self._backward(aux_scale))
-        self.input_grads = [None if grad is None else unowned_view(grad) for grad in grads]
+        self.input_grads = [
+            None if grad is None else (unowned_view(local_tensor(grad)), sharding_of(grad)) for grad in grads
+        ]
 
     def _forward(self) -> Sequence[Tensor]:
         """On aliases of the weights, so that no hook of theirs fires and no gradient of theirs is touched."""
-        described = [each for each in self.call.arguments if each is not None]
-        self._leaves = [
-            self.inputs.get(place, each).data.requires_grad_(each.requires_grad)  # type: ignore[union-attr]
-            for place, each in enumerate(described)
-        ]
-        leaves = iter(self._leaves)
-        outputs = self.call.function(*(self._tokens if each is None else next(leaves) for each in self.call.arguments))
+        self._leaves = []
+        for place, each in enumerate(each for each in self.call.arguments if each is not None):
+            if isinstance(each, Staged):
+                alias = with_sharding(self.inputs[place].data, each.sharding)
+            else:
+                alias = with_sharding(local_tensor(each).data, sharding_of(each))
+            self._leaves.append(alias.requires_grad_(each.requires_grad))
+        outputs = self.call.run(self._tokens, self._leaves)
         self._edges = [get_gradient_edge(output) for output in outputs if output.requires_grad]
         return outputs
 

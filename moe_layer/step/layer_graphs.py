@@ -5,7 +5,7 @@ arrives here as another function. To autograd a replay is an ordinary op, so hoo
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,26 +14,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.core.tracing import compile_with_inductor
-from moe_layer.nn.router_state import RouterState
+from moe_layer.core.tracing import compile_with_inductor, valid_sizes
+from moe_layer.parallel.dispatch.traffic import TrafficMeter
+from moe_layer.parallel.placement import local_tensor
 from moe_layer.step.buckets import buckets_between
 from moe_layer.step.capture import GraphPool
-from moe_layer.step.layer_capture import CapturedLayer, CapturedStack, Compiled, LayerCall, gradients
+from moe_layer.step.layer_call import CallContext, Compiled, LayerCall, with_sharding
+from moe_layer.step.layer_capture import CapturedLayer, CapturedStack, gradients
 
-_MOST_STACKS = 4  # training, evaluation, and a reference model or two in the same layers
+_MOST_STACKS = 8  # for training, evaluation and reference models, each perhaps with several numbers of chunks
 _MOST_SURPRISES = 8  # passes that began like an earlier one and went on differently, before graphs are given up
 _AHEAD = 2  # graphs are captured for token counts down to half the fewest seen, and up to twice the most
+_FEWEST_PASSES, _MOST_WASTED = 4, 3  # graphs that had to make room so soon, so many times, are not captured again
 
 _current: ContextVar["GraphedPass | None"] = ContextVar("graphed_pass", default=None)
 
 
-def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Compiled:
-    return functools.partial(_call, compile_with_inductor(graph, example_inputs))
+def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
+    run = compile_with_inductor(graph, example_inputs)
+    return functools.partial(_call, Compiled(run, valid_sizes(example_inputs)))
 
 
 def _call(function: Compiled, *args: Any) -> Sequence[Tensor]:
     current = _current.get()
-    return function(*args) if current is None else current.call(function, args)
+    return function.run(*args) if current is None else current.call(function, args)
 
 
 @dataclass(eq=False)
@@ -48,15 +52,28 @@ class _Stack:
     captured: CapturedStack | None = None
     latest_pass: object = None  # whose activations the graphs hold
     intact: int = 0  # so many of the first layers still have those
+    passes: int = 0  # since the graphs were captured
+    wasted: int = 0  # captures in a row that did not repay their time
+
+    def serves(self, tokens: int) -> bool:
+        return all(function.serves(tokens) for function in {call.function for call in self.calls})
 
 
 class LayerGraphs:
     """The graphs of one model."""
 
-    def __init__(self) -> None:
+    def __init__(self, meter: TrafficMeter | None) -> None:
         self.stacks: dict[Hashable, _Stack] = {}
         self.surprises = 0
+        self._meter = meter
         self._stream: torch.cuda.Stream | None = None
+
+    @property
+    def state(self) -> int:
+        """The same on all ranks as long as they would decide alike when to capture and when to replay."""
+        stacks = self.stacks.values()
+        parts = [(each.is_warm, each.wasted, tuple(each.captured.layers if each.captured else ())) for each in stacks]
+        return hash((self.surprises, *parts))
 
     @property
     def reserved_bytes(self) -> int:
@@ -65,6 +82,8 @@ class LayerGraphs:
     def release(self) -> None:
         """Frees the graphs' memory. Later passes capture what they need again."""
         for stack in self.stacks.values():
+            if stack.captured is not None:
+                stack.wasted = stack.wasted + 1 if stack.passes < _FEWEST_PASSES else 0
             _release(stack)
 
     def forget(self) -> None:
@@ -73,7 +92,7 @@ class LayerGraphs:
 
     def new_pool(self, device: torch.device) -> GraphPool:
         self._stream = self._stream or torch.cuda.Stream(device)
-        return GraphPool(self._stream)
+        return GraphPool(self._stream, self._meter)
 
 
 @dataclass(eq=False)
@@ -84,15 +103,15 @@ class GraphedPass:
     tokens: int
     device: torch.device
     make_room: Callable[[], None]  # for work that runs outside the graphs that exist
-    is_roomy: Callable[[int], bool]  # whether memory allows graphs for so many tokens, on speculation
+    is_roomy: Callable[[int], bool]  # whether all ranks have memory to spare for graphs of so many tokens
     _stack: _Stack | None = None
     _index: int = 0
     _is_recording: bool = False
 
     @contextmanager
-    def layer(self, axes: Mapping[int, int | None], balanced: Sequence[RouterState]) -> Iterator[None]:
-        """Surrounds the call of a compiled layer. The arguments are those of `LayerCall.of`."""
-        self._axes, self._balanced = axes, balanced
+    def layer(self, context: CallContext) -> Iterator[None]:
+        """Surrounds the call of a compiled layer."""
+        self._context = context
         token = _current.set(self)
         try:
             yield
@@ -104,8 +123,8 @@ class GraphedPass:
         sizes = {each for each in args if not isinstance(each, Tensor)}
         if sizes != {self.tokens} or self.graphs.surprises >= _MOST_SURPRISES:  # the first: compiled for one size only
             self._abandon()
-            return function(*args)
-        call = LayerCall.of(function, args, self._axes, self._balanced)
+            return function.run(*args)
+        call = LayerCall.of(function, args, self._context)
         key = call.key()
         if index == 0:
             self._begin(key)
@@ -114,7 +133,7 @@ class GraphedPass:
         stack = self._stack
         if stack is None or stack.captured is None or stack.keys[index : index + 1] != [key]:
             self._abandon()
-            return function(*args)
+            return function.run(*args)
         stack.intact = index + 1
         layer = stack.captured.layers[self.tokens][index]
         return _Replayed.apply(self, stack, index, layer, *(each for each in args if isinstance(each, Tensor)))
@@ -128,30 +147,34 @@ class GraphedPass:
             self.make_room()
             stack = stacks[key] = _Stack()
             self._is_recording = True
+        elif stack.wasted >= _MOST_WASTED:
+            self.make_room()
+            return
         self._stack, self._key = stack, key
         stack.token_counts.add(self.tokens)
         if not self._is_recording and (stack.captured is None or self.tokens not in stack.captured.layers):
             self._capture(stack)
-        stack.latest_pass = self
+        stack.latest_pass, stack.passes = self, stack.passes + 1
 
     def _capture(self, stack: _Stack) -> None:
         """Where lengths vary, their neighbours are captured at once, so that later steps take an even time."""
         wanted = {self.tokens}
         if len(stack.token_counts) > 1 and self.tokens > stack.captured_ahead_to:
             nearby = buckets_between(min(stack.token_counts) // _AHEAD, _AHEAD * max(stack.token_counts))
-            wanted.update(tokens for tokens in nearby if tokens < self.tokens or self.is_roomy(tokens))
+            wanted.update(each for each in filter(stack.serves, nearby) if each < self.tokens or self.is_roomy(each))
             stack.captured_ahead_to = max(wanted)
         if stack.captured is not None and max(wanted) > max(stack.captured.layers):
             _release(stack)
         if stack.captured is None:
             self.make_room()
+            stack.passes = 0
         captured = stack.captured or CapturedStack(stack.calls, self.device, self.graphs.new_pool(self.device))
         stack.captured = None  # if the capture fails, half of it must not stay
         captured.capture(wanted - captured.layers.keys())
         stack.captured = captured
 
     def _recorded(self, call: LayerCall, key: Hashable, args: Sequence[Any]) -> Sequence[Tensor]:
-        stack, outputs = self._stack, call.function(*args)
+        stack, outputs = self._stack, call.function.run(*args)
         assert stack is not None
         if not all(isinstance(output, Tensor) for output in outputs):
             self._abandon()
@@ -168,14 +191,14 @@ class GraphedPass:
     def _abandon(self) -> None:
         """The rest of this pass runs without graphs, and the next one starts afresh."""
         if self._stack is not None:
-            self.graphs.stacks.pop(self._key, None)
+            self.graphs.stacks.pop(self._key, None)  # its graphs last until this pass's backward has ended
             self.graphs.surprises += 1
         self._stack, self._is_recording = None, False
 
 
 def _release(stack: _Stack) -> None:
     if stack.captured is not None:
-        torch.cuda.synchronize(stack.captured.aux_scale.device)
+        stack.captured.pool.finish()
         stack.captured = stack.latest_pass = None
 
 
@@ -207,22 +230,25 @@ class _Replayed(torch.autograd.Function):
         if layer.call.balanced:
             stack.captured.aux_scale.copy_(layer.call.balanced[0].use_aux_scale())
         layer.replay_backward()
-        return None, None, None, None, *(None if grad is None else grad.clone() for grad in layer.input_grads)
+        return (
+            None,
+            None,
+            None,
+            None,
+            *(None if grad is None else with_sharding(grad[0].clone(), grad[1]) for grad in layer.input_grads),
+        )
 
 
 def _stage(layer: CapturedLayer, tensors: Sequence[Tensor]) -> None:
     for place, buffer in layer.inputs.items():
-        buffer.copy_(tensors[place])
+        buffer.copy_(local_tensor(tensors[place]))
 
 
 def _recomputed(ctx: Any, tensors: Sequence[Tensor], output_grads: Sequence[Tensor]) -> list[Tensor | None]:
     """Another forward, or an earlier backward, has overwritten this layer's activations, so it runs again."""
     device, leaves = ctx.of_pass.device, [each.detach().requires_grad_(each.requires_grad) for each in tensors]
-    remaining = iter(leaves)
     with torch.enable_grad(), torch.random.fork_rng([device], device_type="cuda"):
         torch.cuda.set_rng_state(ctx.random_state, device)
-        outputs = ctx.call.function(
-            *(ctx.of_pass.tokens if each is None else next(remaining) for each in ctx.call.arguments)
-        )
+        outputs = ctx.call.run(ctx.of_pass.tokens, leaves)
     pairs = [(output, grad) for output, grad in zip(outputs, output_grads, strict=True) if output.requires_grad]
     return gradients(*zip(*pairs, strict=True), leaves)  # type: ignore[call-arg]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,11 +23,14 @@ from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.connect import prefer_fixed_dispatch
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
+from moe_layer.parallel.dispatch.traffic import meter_of
 from moe_layer.parallel.groups import gather_with_block
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.agreement import agreement_of
 from moe_layer.step.budget import Budget
 from moe_layer.step.compiling import compiled, compiled_part, hidden_of, shareable_arguments
+from moe_layer.step.fitting import Fitting
+from moe_layer.step.layer_call import CallContext
 from moe_layer.step.layer_graphs import GraphedPass, LayerGraphs
 from moe_layer.step.recompute import LEVELS, LayerForward, class_forward, repeats_whole_layers, selective_forward
 from moe_layer.step.reporting import LoggingObserver, Observer, StepError, first_line
@@ -34,6 +38,8 @@ from moe_layer.step.takeover import Forward, handler_of, take_over_forward
 
 # From pass to pass: the same; with any number of tokens; one sequence, of a length that `bucket_of` gives.
 Shapes = Literal["steady", "varying", "bucketed"]
+
+_SPECULATIVE_SHARE = 0.5  # of the free memory, for graphs of more tokens than have come yet
 
 
 class Graphs(Protocol):
@@ -50,6 +56,8 @@ class _Status(NamedTuple):
     level: int  # the least recomputation that it has room for
     is_new: bool  # so that it may have to compile
     failure: str | None  # why it cannot
+    has_room_for_graphs: bool
+    graphs_state: int
 
 
 @dataclass
@@ -61,6 +69,7 @@ class _Pass:
     level: str | None = None  # the first layer's call decides this, and what follows
     compiled: bool = False
     checks_shapes: bool = True
+    may_capture: bool = False  # decides the compiler's backend, and so must not follow the memory
     graphed: GraphedPass | None = None
     unannounced_failure: str | None = None  # to compile, which the other ranks learn of at the next exchange
 
@@ -87,10 +96,9 @@ class Layers:
         self.observer: Observer = LoggingObserver()
         self.optimizer: torch.optim.Optimizer | None = None  # if it is known, its state is counted exactly
         self.uses_graphs = True
-        self.graphs: list[Graphs] = [(own_graphs := LayerGraphs())]  # all that keep memory for this model's passes
+        self.graphs: list[Graphs] = []  # all that keep memory for this model's passes
         self.sheds_padding = False  # although its micro-batches keep their shape
-        self._own_graphs, self._asked_recompute, self._asked_compile = own_graphs, recompute, compile
-        self._level, self._fitted = recompute or LEVELS[0], (0, 0)
+        self._asked_compile, self._fitting = compile, Fitting(recompute)
         self._failure: str | None = None
         self._seen: set[Hashable] = set()
         self._pass: _Pass | None = None
@@ -116,7 +124,8 @@ class Layers:
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
         """Within the block, the model runs as if this did not exist."""
-        self.make_room()
+        if self.may_wait:
+            self.make_room()
         with assigned([(self, "_pass", None)]):
             yield
 
@@ -140,6 +149,9 @@ class Layers:
             block: [router.state for _, router in load_counters(block) if router.config.has_aux_loss]
             for block in self.blocks
         }
+        self._own_graphs = LayerGraphs(meter_of(model))
+        self.graphs.append(self._own_graphs)
+        self._stored = {parameter for block in self.blocks for parameter in block.parameters()}
         self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for each in self._experts)
         self.device = next(model.parameters()).device
         if self.device.type == "cuda":
@@ -160,22 +172,30 @@ class Layers:
     @property
     def repeats_eagerly(self) -> bool:
         """Whether backward runs whole layers again in Python."""
-        return not self.compiles_whole and repeats_whole_layers(self._level)
+        return not self.compiles_whole and repeats_whole_layers(self.recompute)
 
     @property
     def recompute(self) -> str:
         """The level in use. If none was asked for, it rises when a larger micro-batch needs that, and never falls."""
-        return self._level
+        return self._fitting.level
 
     def make_room(self) -> None:
-        """For work outside the graphs, which cannot use their memory: they go if they hold more than is free."""
+        """For work outside the graphs, which cannot use their memory: they go if they hold more than is free.
+
+        Call it on every rank.
+        """
         held = sum(graphs.reserved_bytes for graphs in self.graphs)
-        if held and held > torch.cuda.mem_get_info(self.device)[0]:
+        if any(self.agree(held > 0 and held > torch.cuda.mem_get_info(self.device)[0])):
             self.release_graphs()
 
     def release_graphs(self) -> None:
         for graphs in self.graphs:
             graphs.release()
+
+    def forget_graphs(self) -> None:
+        """Also lets go of the tensors that they read, such as gradients."""
+        if self._is_prepared:
+            self._own_graphs.forget()
 
     def __call__(self, layer: nn.Module, previous: Forward, *args: Any, **kwargs: Any) -> Any:
         return previous(*args, **kwargs) if self._pass is None else self.run(layer, [], args, kwargs)
@@ -201,62 +221,74 @@ class Layers:
         return eager(*args)
 
     def _begin(self, current: _Pass, hidden: Tensor) -> None:
-        trains, shape = torch.is_grad_enabled(), tuple(hidden.shape)
-        tokens = hidden.shape[: 2 if hidden.ndim > 2 else 1].numel()
-        budget = functools.cache(
-            lambda: Budget(
-                self.root,
-                self.blocks,
-                hidden,
-                compiled=self.compiles_whole and current.may_compile,
-                optimizer=self.optimizer,
-            )
-        )
-        level, fitted = self._level, (max(tokens, self._fitted[0]), max(current.other_bytes, self._fitted[1]))
-        if trains and self._asked_recompute is None and hidden.is_cuda and fitted != self._fitted and self._experts:
-            level, self._fitted = max(level, budget().least_recompute(*fitted), key=LEVELS.index), fitted
-
-        kind = (shape, trains, self.model.training, level, current.shapes)
-        statuses = [
-            _Status(*each) for each in self.agree((shape, LEVELS.index(level), kind not in self._seen, self._failure))
-        ]
-        self._seen.add(kind)
+        """Decides, with the other ranks, how this pass runs."""
+        trains, tokens = torch.is_grad_enabled(), hidden.shape[: 2 if hidden.ndim > 2 else 1].numel()
+        own = self._status(current, hidden, tokens)
+        statuses = [_Status(*each) for each in self.agree(tuple(own))]
         self._adopt(statuses)
         alike = len({status.shape for status in statuses}) == 1
-        current.level = self._level if trains else "none"
+        current.level = self.recompute if trains else "none"
         # A compiled layer cannot pad its tokens to the other ranks' count.
         current.compiled = self.compiles_whole and current.may_compile and (alike or not any(self._exchanges.values()))
         current.checks_shapes = not alike or any(status.is_new for status in statuses)
-        exchanges = [exchange for each in self._exchanges.values() for exchange in each]
-        current.contexts.enter_context(
-            assigned((each, "skips_shape_check", not current.checks_shapes) for each in exchanges)
-        )
+        skips = [
+            (one, "skips_shape_check", not current.checks_shapes) for each in self._exchanges.values() for one in each
+        ]
+        current.contexts.enter_context(assigned(skips))
         self._set_expert_recompute(current)
         if self._compiles:
             current.contexts.enter_context(compiler_settings())
 
-        if current.compiled and current.shapes == "bucketed" and self._may_capture(hidden):
+        def is_roomy(tokens: int) -> bool:
+            return all(self.agree(self._has_room_for_graphs(self.recompute, tokens, current, share=_SPECULATIVE_SHARE)))
 
-            def is_roomy(tokens: int) -> bool:
-                return budget().is_roomy(self._level if trains else LEVELS[-1], tokens, current.other_bytes)
-
+        current.may_capture = current.shapes == "bucketed" and self._may_capture(hidden)
+        if current.compiled and current.may_capture and all(status.has_room_for_graphs for status in statuses):
             current.graphed = GraphedPass(self._own_graphs, tokens, hidden.device, self.make_room, is_roomy)
         elif self.may_wait:
             self.make_room()
 
+    def _status(self, current: _Pass, hidden: Tensor, tokens: int) -> _Status:
+        trains, level = torch.is_grad_enabled(), self.recompute
+        if self._measures_memory(hidden) and (self._fitting.is_open or current.shapes == "bucketed"):
+            is_compiled = self.compiles_whole and current.may_compile
+            measure = functools.partial(
+                Budget, self.root, self.blocks, hidden, compiled=is_compiled, optimizer=self.optimizer
+            )
+            level = self._fitting.level_for(tokens, current.other_bytes, trains, measure)
+        kind = (hidden.shape, trains, self.model.training, level, current.shapes)
+        is_new = kind not in self._seen
+        self._seen.add(kind)
+        has_room = current.shapes == "bucketed" and self._has_room_for_graphs(level, tokens, current)
+        return _Status(
+            tuple(hidden.shape), LEVELS.index(level), is_new, self._failure, has_room, self._own_graphs.state
+        )
+
     def _adopt(self, statuses: list[_Status]) -> None:
-        """All ranks recompute alike, and compile or do not, since their exchanges would differ otherwise."""
+        """All ranks recompute, compile and capture alike, since their exchanges would differ otherwise."""
         level = LEVELS[max(status.level for status in statuses)]
-        if level != self._level:
-            self._level = level
+        if level != self.recompute or len({status.graphs_state for status in statuses}) > 1:
+            self._fitting.level, self._own_graphs.surprises = level, 0
             self._own_graphs.forget()
         if self._failure is None and (failed := [each.failure for each in statuses if each.failure is not None]):
             self._failure = failed[0]
             self.observer.message(f"On another rank, {failed[0]}")
 
+    def _measures_memory(self, hidden: Tensor) -> bool:
+        return hidden.is_cuda and bool(self._experts)
+
+    def _has_room_for_graphs(self, level: str, tokens: int, current: _Pass, share: float = 1.0) -> bool:
+        """With no gradient, a layer keeps no more than it does at the highest level."""
+        return self._fitting.has_room(
+            level if torch.is_grad_enabled() else LEVELS[-1], tokens, current.other_bytes, share=share
+        )
+
     def _may_capture(self, hidden: Tensor) -> bool:
-        """FSDP2 gathers weights to a new place in each pass, where no graph could find them."""
-        return self.uses_graphs and hidden.is_cuda and not self._is_split and self.may_wait
+        talks_through_host = any(self._exchanges.values()) and dist.get_backend() == "gloo"
+        return self.uses_graphs and hidden.is_cuda and self.may_wait and not talks_through_host
+
+    def _is_gathered(self, tensor: Tensor) -> bool:
+        return self._is_split and isinstance(tensor, nn.Parameter) and tensor not in self._stored
 
     def _set_expert_recompute(self, current: _Pass) -> None:
         """A layer that runs again as a whole makes the experts' pre-activation anyway."""
@@ -266,10 +298,10 @@ class Layers:
 
     def _run_compiled(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         args, kwargs, axes = shareable_arguments(layer, args, kwargs, tokens_vary=current.shapes != "steady")
-        function = compiled(selective_forward(current.level, self.forward), graphed=current.graphed is not None)
+        function = compiled(selective_forward(current.level, self.forward), graphed=current.may_capture)
         if current.graphed is None:
             return function(layer, *args, **kwargs)
-        with current.graphed.layer(axes, self._balanced[layer]):
+        with current.graphed.layer(CallContext(axes, self._is_gathered, self._balanced[layer])):
             return function(layer, *args, **kwargs)
 
     def _compiled_parts(self, current: _Pass, layer: nn.Module) -> list[Assignment]:
@@ -289,7 +321,7 @@ class Layers:
             raise StepError(f"{type(layer).__name__} no longer compiles ({reason})", "compile") from error
         self.observer.message(self._failure)
         current.compiled, current.unannounced_failure = False, reason
-        self._fitted = (0, 0)  # eager layers keep more
+        self._fitting.start_again()  # eager layers keep more
         self._set_expert_recompute(current)
 
 

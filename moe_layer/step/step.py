@@ -19,8 +19,9 @@ from moe_layer.nn.fp8_reuse import reuse_fp8_weights
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.capture import noting_host_waits
+from moe_layer.step.gradients import KeptGradients
 from moe_layer.step.halves import HalvedExperts
-from moe_layer.step.in_place import accumulating_in_place
+from moe_layer.step.in_place import accumulating_in_place, added_in_place
 from moe_layer.step.layers import Layers, layers_of
 from moe_layer.step.pass_graphs import MicroBatch, PassGraphs
 from moe_layer.step.reporting import Observer
@@ -73,6 +74,7 @@ class Step:
         self._asked_graphs, self._reduces_once = cuda_graphs, reduce_once
         self._shapes, self._constants = _Streak(), _Streak()
         self._graphs: PassGraphs | None = None
+        self._gradients = KeptGradients()
         self._is_prepared, self._rehearsed = False, 0
 
     def __call__(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
@@ -84,8 +86,7 @@ class Step:
         is_steady, may_replay = self._observe(batches)
         graphs = self._graphs if may_replay else None
         replays, losses = graphs is not None and self._rehearsed >= _REHEARSALS, []
-        if graphs is not None and replays:
-            graphs.attach_gradients()
+        self._gradients.attach()
         with (
             assigned([(layers, "is_steady", is_steady)]),
             self._fsdp_settings(),
@@ -100,8 +101,8 @@ class Step:
                     losses.append(self._rehearse(batch, last))
                 else:
                     losses.append(self._pass(batch, last, self._observer.phase))
-        if graphs is not None and not replays:
-            graphs.adopt_gradients()
+        if not replays and layers.device.type == "cuda":
+            self._gradients.adopt(self._parameters if graphs is not None else added_in_place(self._model))
         return torch.stack(losses)
 
     @torch.no_grad()

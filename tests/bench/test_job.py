@@ -4,12 +4,15 @@ import os
 import pytest
 import torch
 
-from moe_layer import MoEConfig, MoELayer
-from moe_layer.bench.forced_routing import SKEW, route_evenly, skew_routing
+from moe_layer import MoEConfig, MoELayer, parallelize
+from moe_layer.bench.forced_routing import SKEWED, route_evenly, skew_routing
 from moe_layer.bench.link_rates import link_seconds
-from moe_layer.bench.mirror import MirrorSlots
+from moe_layer.bench.lone_rank import lone_world
+from moe_layer.bench.mirror import MirrorSlots, mirror_peers
 from moe_layer.cli import main
 from tests.ranks import run_ranks
+
+CPU = torch.device("cpu")
 
 
 def alone(command):
@@ -53,13 +56,21 @@ def test_under_torchrun_it_runs_the_real_ranks(tmp_path):
     assert speed["comm/exposed_ms"] > 0
 
 
-def test_a_skewed_routing_crowds_rank_0_until_it_is_rebalanced():
-    layer = MoELayer(MoEConfig(8, 8, 128, 8))
-    route_evenly(layer, 4096, torch.device("cpu"))
-    for rebalanced, want in ((False, SKEW), (True, 1.03)):
-        reported = skew_routing(layer, 8, rebalanced=rebalanced)
-        assert reported == pytest.approx(8 * (layer.experts.drawn_ids < 16).float().mean().item())
-        assert reported == pytest.approx(want, abs=0.06)
+def load_of_rank_0(is_alone):
+    with lone_world(8, CPU):
+        layer = parallelize(MoELayer(MoEConfig(8, 8, 128, 8)), ep_size=8, dispatch="fixed")
+        route_evenly(layer, 4096, CPU)
+        mirror_peers(layer, CPU, None, load=SKEWED if is_alone else 1)
+        if not is_alone:
+            skew_routing(layer, 8, SKEWED)
+        ids = layer.experts.drawn_ids
+        ids = layer.dispatcher.exchange.wire.gather(ids)() if is_alone else ids
+        return 8 * ((ids >= 0) & (ids < 16)).float().mean().item()
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_skewed_routing_crowds_rank_0(is_alone):
+    assert run_ranks(load_of_rank_0, 1, is_alone, init_group=False) == [pytest.approx(SKEWED, abs=0.05)]
 
 
 @pytest.mark.parametrize(("mib", "rate"), [(32, 234), (128, 299), (512, 335), (4096, 335)])

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch._dynamo.utils import counters
 
+from moe_layer.parallel.placement import local_tensor
 from moe_layer.step import compiling, layer_capture, layer_graphs, layers
 
 
@@ -29,6 +30,9 @@ class PoolOnHost:
     def __init__(self, events):
         self.events = events
 
+    def finish(self):
+        pass
+
     def capture(self, run):
         self.events.append("capture")
         results, trains = run(), torch.is_grad_enabled()
@@ -38,7 +42,7 @@ class PoolOnHost:
             with torch.set_grad_enabled(trains):
                 for result, fresh in zip(results, run(), strict=True):
                     if result is not None:
-                        result.data.copy_(fresh.data)
+                        local_tensor(result).data.copy_(local_tensor(fresh).data)
 
         return replay, results
 
@@ -47,10 +51,14 @@ def graphs_on_host(set_attribute):
     """Returns the list of captures and replays."""
     events = []
     set_attribute(layers.Layers, "_may_capture", lambda *_: True)
-    set_attribute(layers, "Budget", lambda *_, **__: SimpleNamespace(is_roomy=lambda *_: True))
+    set_attribute(
+        layers,
+        "Budget",
+        lambda *_, **__: SimpleNamespace(fits=lambda *_, **__: True, least_recompute=lambda *_: "none"),
+    )
+    set_attribute(layers.Layers, "_measures_memory", lambda *_: True)
     set_attribute(layer_graphs.LayerGraphs, "new_pool", lambda *_: PoolOnHost(events))
     set_attribute(layer_capture, "unowned_view", torch.Tensor.detach)
-    set_attribute(torch.cuda, "synchronize", lambda *_: None)
     set_attribute(torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state())
     set_attribute(torch.cuda, "set_rng_state", lambda state, *_: torch.set_rng_state(state))
     return events

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from moe_layer.bench import timing
-from moe_layer.bench.forced_routing import route_evenly, skew_routing
+from moe_layer.bench.forced_routing import REBALANCED, SKEWED, route_evenly, skew_routing
 from moe_layer.bench.interfaces.base import Interface, Job
 from moe_layer.bench.job_report import report, report_profile
 from moe_layer.bench.lone_rank import RandomDocuments, lone_world, random_model
@@ -54,8 +54,7 @@ _INTERFACES = {  # imported only when chosen
 
 class _Condition(NamedTuple):
     link: Link | None = None
-    is_skewed: bool = False
-    is_rebalanced: bool = False
+    load: float = 1.0  # of rank 0, over the mean
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -139,10 +138,9 @@ def _measure(
         route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * train.seq_len), device)
         for name, condition in conditions.items():
             if is_alone:
-                mirror_peers(interface.model, device, condition.link, rotates=not condition.is_skewed)
-            if condition.is_skewed:
-                load = skew_routing(interface.model, config.parallel.ep, rebalanced=condition.is_rebalanced)
-                results.setdefault("busiest_rank", {})[name.partition(", ")[2]] = load
+                mirror_peers(interface.model, device, condition.link, load=condition.load)
+            elif condition.load != 1:
+                skew_routing(interface.model, config.parallel.ep, condition.load)
             with _host_link(config, condition, device):
                 _time(interface, name, args.steps, results)
         results["recompute"] = getattr(layers_of(interface.model), "recompute", None)
@@ -201,8 +199,8 @@ def _conditions(config: Config, world: World, args: argparse.Namespace, is_alone
                 "--routing skewed needs parallel.ep above 1 and, unless under torchrun, parallel.dispatch=fixed"
             )
         name, even = next(iter(conditions.items()))
-        conditions[f"{name}, skewed"] = even._replace(is_skewed=True)
-        conditions[f"{name}, skewed and rebalanced"] = even._replace(is_skewed=True, is_rebalanced=True)
+        conditions[f"{name}, skewed"] = even._replace(load=SKEWED)
+        conditions[f"{name}, skewed and rebalanced"] = even._replace(load=REBALANCED)
     return conditions
 
 

@@ -68,7 +68,8 @@ class _LossWithAux:
             labels = kwargs["labels"] if "labels" in kwargs else args[1]
             targets = labels[..., 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
             count = (targets != kwargs.get("ignore_index", -100)).sum().to(loss.device)
-            weight = count / torch.as_tensor(kwargs["num_items_in_batch"], device=loss.device)
+            total = kwargs["num_items_in_batch"]
+            weight = count / (total.to(loss.device) if isinstance(total, Tensor) else total)
         return with_aux_loss(loss, self.blocks, weight=weight)
 
 

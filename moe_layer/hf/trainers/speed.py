@@ -10,8 +10,10 @@ from transformers import Trainer, TrainerCallback
 from moe_layer.core.assignments import assigned
 from moe_layer.core.host_values import read_later
 from moe_layer.hf.fast.optimizing import fast_decoder_of, fast_head_of, obstacle_to_optimizing, optimize
+from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.placement import is_split
-from moe_layer.step.in_place import accumulating_in_place
+from moe_layer.step.gradients import KeptGradients
+from moe_layer.step.in_place import accumulating_in_place, added_in_place
 from moe_layer.step.reporting import LoggingObserver
 
 
@@ -23,8 +25,8 @@ class FastTrainer(Trainer):
         """Frees the graphs' memory, which saving or generating may need."""
         self._after_pass.close()
         if self._is_fast:
-            self._decoder.layers.release_graphs()
-            self._decoder.layers.optimizer = None
+            self._decoder.layers.forget_graphs()
+            self._decoder.layers.optimizer, self._gradients = None, KeptGradients()
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:
@@ -49,7 +51,8 @@ class FastTrainer(Trainer):
             self.accelerator.dataloader_config.non_blocking = True
         if not any(isinstance(callback, _AfterEachPass) for callback in self.callback_handler.callbacks):
             self.callback_handler.callbacks.insert(0, _AfterEachPass(self._after_pass))
-        self._decoder = decoder
+        self._decoder, self._gradients = decoder, KeptGradients()
+        self._experts = nn.ModuleList(experts for _, experts in routed_experts(self.model))  # quicker to search
         reference = getattr(self, "ref_model", None)
         if self._is_fast and reference is not None and obstacle_to_optimizing(reference) is None:
             optimize(reference)
@@ -66,8 +69,10 @@ class FastTrainer(Trainer):
 
         with ExitStack() as stack:
             stack.enter_context(assigned([(self.accelerator, "backward", checked_backward)]))
-            if is_split(self.model):
-                stack.enter_context(accumulating_in_place(self.model))
+            if is_split(self._experts):
+                self._gradients.attach()
+                stack.enter_context(accumulating_in_place(self._experts))
+                self._gradients.adopt(added_in_place(self._experts))
             loss = super().training_step(model, inputs, num_items_in_batch)
         # Trainer would now wait for all of backward only to see whether the loss is finite, which is known already.
         if checks and all(is_finite() for is_finite in checks):

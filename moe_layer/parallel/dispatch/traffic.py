@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -82,10 +82,11 @@ class TrafficMeter:
         finally:
             (self.stats, self._spans), self._capturing = outside, False
 
-    def forget_graphs(self) -> None:
+    def forget_graphs(self, graphs: Collection[CapturedTraffic]) -> None:
         """Counts their replays so far, which the device must have finished."""
-        while self._graphs:
-            self._add_replays(self._graphs.pop())
+        for graph in graphs:
+            self._add_replays(graph)
+        self._graphs = [graph for graph in self._graphs if graph not in graphs]
 
     def collect_finished(self) -> None:
         while self._spans and self._spans[0].end.query():

@@ -5,22 +5,24 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from moe_layer import add_lora, hf, routing_stats, update_balance
+from moe_layer import Step, add_lora, hf, parallelize, routing_stats, update_balance
 from moe_layer.hf.fast.optimizing import fast_decoder_of
 from moe_layer.step.capture import GraphPool
 from tests.hf import tiny
 from tests.hf.fast.test_optimize import loss_and_gradients, padded
+from tests.ranks import run_ranks
 from tests.step import stand_ins
 
+slow_on_a_cpu = pytest.mark.slow if not torch.cuda.is_available() else lambda test: test
 LENGTHS = [(100, 20), (90, 120), (60, 5), (128, 128, 40), (110, 100)]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def machine(request, monkeypatch):
-    if request.param == "cpu":
-        stand_ins.without_inductor(monkeypatch.setattr)
-        return SimpleNamespace(device="cpu", events=stand_ins.graphs_on_host(monkeypatch.setattr), tolerance=1e-5)
+def set_up(device, set_attribute=setattr):
+    if device == "cpu":
+        stand_ins.without_inductor(set_attribute)
+        return SimpleNamespace(device="cpu", events=stand_ins.graphs_on_host(set_attribute), tolerance=1e-5)
     events, capture = [], GraphPool.capture
 
     def noting(pool, run):
@@ -30,8 +32,13 @@ def machine(request, monkeypatch):
 
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    monkeypatch.setattr(GraphPool, "capture", noting)
+    set_attribute(GraphPool, "capture", noting)
     return SimpleNamespace(device="cuda", events=events, tolerance=2e-4)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request, monkeypatch):
+    return set_up(request.param, monkeypatch.setattr)
 
 
 def models(device, recompute, *, lora=False, **overrides):
@@ -63,6 +70,7 @@ def test_changing_lengths_cost_one_compilation_and_give_the_eager_results(machin
     assert "moe_layer" not in caplog.text
 
 
+@slow_on_a_cpu
 def test_any_order_of_forwards_and_backwards_and_any_change_in_python(machine):
     fast, eager = models(machine.device, "none", lora=True)
     first, second = batch_on(machine.device, (100, 20)), batch_on(machine.device, (80, 30))
@@ -100,3 +108,31 @@ def test_any_order_of_forwards_and_backwards_and_any_change_in_python(machine):
         tiny.assert_match(*(loss_and_gradients(model, script(model)) for model in (fast, eager)), machine.tolerance)
     assert "replay" in machine.events
     assert fast_decoder_of(fast).layers.compiles_whole
+
+
+def sharded_steps(device, ep, lora):
+    """Each rank has other lengths, and the gradients are set to None in between, as under Trainer."""
+    machine = set_up(device)
+    _, eager = models("cpu", "all", lora=lora, aux_loss_weight=0.1)
+    fast = parallelize(copy.deepcopy(eager), ep_size=ep, dispatch="fixed", device=device)
+    step = Step(hf.optimize(fast, "experts", compile=True), lambda model, batch: model(**batch).loss)
+    parallelize(eager, ep_size=ep, device=device)
+    for lengths in LENGTHS[:4]:
+        batches = [batch_on(device, lengths[: 1 + dist.get_rank()]), batch_on(device, lengths[::-1][1:])]
+        machine.events.clear()
+        step(batches)
+        for batch in batches:
+            eager(**batch).loss.backward()
+        tiny.assert_match(*(tiny.whole(tiny.gradients(model)) for model in (fast, eager)), machine.tolerance)
+        fast.zero_grad()
+        eager.zero_grad()
+    step.release()
+    assert machine.events.count("replay") == 12
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(("ranks", "ep", "lora"), [(2, 2, False), (2, 2, True), (4, 2, True)])
+def test_a_sharded_model_is_replayed_too(device, ranks, ep, lora):
+    run_ranks(sharded_steps, ranks, device, ep, lora, device=device)
