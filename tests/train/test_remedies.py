@@ -19,7 +19,7 @@ from tests.train.jobs import Job, needs_deepspeed
 
 slow = pytest.mark.slow
 _ARGUMENT = r"(?:'[a-z_.]+=[^']*'|[a-z_.]+=\S*[^\s.,;:])"
-_REMEDY = re.compile(rf"(?:add|add for example|go on with|with|preset:) ({_ARGUMENT}(?: {_ARGUMENT})*)")
+_REMEDY = re.compile(rf"(?:add|add for example|go on with|with|preset:|as in|set) ({_ARGUMENT}(?: {_ARGUMENT})*)")
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,14 @@ def put_a_file_in_the_way():
     Path("notes/config.yaml").write_text("mine")
 
 
+def pretrain_its_architecture():
+    unnamed_job().run(f"model={first_run()}", "model.pretrained=false", "run.dir=again")
+
+
+def write_in_another_encoding():
+    Path("text.txt").write_bytes(Path("text.txt").read_text().encode("ascii", "replace") + b"caf\xe9 au lait")
+
+
 GOES_ON, BRANCHES, STARTS, TAKES_WEIGHTS = "Resuming from", "Branching from", "Writing to", "Only the weights"
 # What is typed, what else has happened, and what each remedy of the message must lead to.
 TROUBLES = [
@@ -78,6 +86,20 @@ TROUBLES = [
     pytest.param("run.branch_from=RUN train.steps=4", edit_the_text, [BRANCHES], marks=slow),
     pytest.param("run.branch_from=RUN optimizer.precision=lean", None, [TAKES_WEIGHTS], marks=slow),
     pytest.param("run.branch_from=RUN moe.num_experts=8", None, [STARTS], marks=slow),
+    pytest.param(
+        "run.dir=again model=RUN model.pretrained=false optimizer.name=muon",
+        pretrain_its_architecture,
+        [TAKES_WEIGHTS],
+        marks=slow,
+    ),
+    pytest.param("train.seed=1", write_in_another_encoding, [STARTS], marks=slow),
+    pytest.param("train.seed=1 data.mix.a.path=text.txt", None, [STARTS], marks=slow),
+    pytest.param(
+        "train.seed=1 model.quantize=nf4 model.config.hidden_size=64 moe.intermediate_size=64",
+        None,
+        [STARTS],
+        marks=slow,
+    ),
     pytest.param("run.dir=notes", put_a_file_in_the_way, [STARTS], marks=slow),
     pytest.param("model.config.vocab_size=2000", None, [STARTS], marks=slow),
     pytest.param("train.seed=1 train.recompute=most train.activation_checkpointing=true", None, [STARTS], marks=slow),

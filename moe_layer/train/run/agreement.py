@@ -8,11 +8,12 @@ from moe_layer.train.checkpoint.manifest import Manifest
 from moe_layer.train.migrations import why_tokens_may_differ
 from moe_layer.train.run.name import HOW_TO_RUN, unused_beside
 from moe_layer.train.run.request import Start
-from moe_layer.train.settings.config import Config, flatten
+from moe_layer.train.settings.config import DEFAULTS, Config, by_key, flatten
 from moe_layer.train.settings.values import as_arguments
 
 _DATA = "data"  # a digest of the tokens, so that files may move but not change
 _OF_THE_WEIGHTS = ("model.", "moe.", "lora.")
+_OF_THE_FIRST_WEIGHTS = ("model.pretrained", "model.upcycle", "model.upcycle_noise", "lora.adapter")
 _FIXED = (
     *_OF_THE_WEIGHTS,
     *("optimizer.", "engine.name", "train.seq_len", "train.global_batch_size", "train.seed", "train.freeze"),
@@ -87,9 +88,11 @@ def _remedy(start: Start, saved: Manifest, config: Config, refused: list[str], s
     if any(key.startswith(_SHAPE_THE_WEIGHTS) for key in structural):
         return f"Its weights fit no other model. To start a new run from step 0, add {as_arguments(new_run)}"
     if structural:
+        undone = {key: DEFAULTS[key] for key in _OF_THE_FIRST_WEIGHTS if by_key(config)[key] != DEFAULTS[key]}
+        weights = {"model": saved.checkpoint} | undone
         return (
             "Its optimizer's state fits only the optimizer, the engine and, under DeepSpeed, the layout that saved it. "
-            f"To start a new run from its weights alone, add {as_arguments({'model': saved.checkpoint} | new_run)}"
+            f"To start a new run from its weights alone, add {as_arguments(weights | new_run)}"
         )
     allowed = {"checkpoint.allow_changes": [*config.checkpoint.allow_changes, *refused]}
     if start.branches:
