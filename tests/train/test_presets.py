@@ -37,7 +37,9 @@ def test_no_preset_is_left_out():
     assert presets() == sorted([*BILLIONS, "pretrained"])
 
 
-@pytest.mark.parametrize("preset", BILLIONS)
+@pytest.mark.parametrize(
+    "preset", [pytest.param(name, marks=[pytest.mark.slow] if size > 1 else []) for name, size in BILLIONS.items()]
+)
 def test_a_preset_has_its_size_and_balances_its_experts(preset):
     model = new_model(parse([f"model={preset}"]).config, load_tokenizer(DataConfig())).build()
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 3) == BILLIONS[preset]
