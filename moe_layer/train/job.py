@@ -52,7 +52,7 @@ def run(command: Command, world: World) -> bool:
     with locked(folder, world):
         world.ask_first_rank(lambda: run_folder.claim(folder, world))
         request, job, data = _prepare(command, folder, world)
-        with restarting_if_memory_runs_out(folder, job.plan and job.plan.next_peak_bytes):
+        with restarting_if_memory_runs_out(folder, job.plan.next_peak_bytes if job.plan else None):
             return _train(request, job, data, world)
 
 
