@@ -88,7 +88,7 @@ class _Halves:
         self._nans = self._whole.new_full((), math.nan).expand_as(self._whole)
         sharded = DTensor.from_local(self.rounded, parameter.device_mesh, parameter.placements, run_check=False)
         self.stand_in: Any = nn.Parameter(sharded)
-        self.stand_in.stands_in_for = parameter
+        vars(self.stand_in)["stands_in_for"] = parameter
         self.stand_in.register_post_accumulate_grad_hook(_hand_gradient_on)
 
     @torch.no_grad()
