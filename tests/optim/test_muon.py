@@ -127,7 +127,7 @@ def test_the_update_is_the_recipes(layout, device, dtype, orthogonalize_in, tole
 
 
 def trained_on_ranks(layouts, device, build):
-    """The whole weights of each layout, on rank 0. After each step the first layer's experts move."""
+    """The whole weights of each layout, on rank 0. The first layer's experts move after steps 0 and 2."""
     results = []
     for experts, ep, layout, options in layouts:
         members.PIECE_BYTES = 200 if options.get("offload") else 2**28
@@ -136,7 +136,7 @@ def trained_on_ranks(layouts, device, build):
 
         def move(step, model=model, optimizer=optimizer, experts=experts, ep=ep):
             if ep > 1:
-                slots = [(expert + step + 1) % experts for expert in range(experts)]
+                slots = [(expert + step // 2 + 1) % experts for expert in range(experts)]
                 move_experts(model.layers[0][1].experts, slots, [optimizer])
 
         train(model, optimizer, move)
