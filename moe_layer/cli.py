@@ -34,7 +34,7 @@ COMMANDS = {
     "export": Command(
         "moe_layer.train.commands.export", "turn a training checkpoint into a transformers model or a PEFT adapter"
     ),
-    "report": Command("moe_layer.train.monitor.report", "draw the metrics of runs to a picture"),
+    "report": Command("moe_layer.train.commands.report", "draw the metrics of runs to a picture"),
     "dashboard": Command("moe_layer.train.monitor.dashboard", "create a wandb workspace for the trainer's metrics"),
 }
 _EXTRA_PACKAGES = (

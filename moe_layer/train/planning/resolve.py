@@ -227,9 +227,10 @@ def _require_something_to_do(start: Start, config: Config, data: Data, lora: Lor
         if start.saved is not None and start.branches and start.saved.step >= config.train.steps:
             raise ValueError(nothing_left(start, config, data))
     elif data.held_out() is None:
-        raise ValueError(
-            "train.steps=0 only evaluates, and nothing is held out: set data.eval_path, or add data.eval_fraction=0.02"
-        )
+        # A share of data that these weights were trained on cannot be held out afterwards.
+        may_hold_out = config.data.eval_fraction == 0 and start.saved is None
+        remedy = "set data.eval_path, or add data.eval_fraction=0.02" if may_hold_out else "set data.eval_path"
+        raise ValueError(f"train.steps=0 only evaluates, and nothing is held out: {remedy}")
     elif lora is not None and lora.owns_base and lora.earlier is None:
         raise ValueError(
             "train.steps=0 writes nothing, and new adapters need this model's weights written as their base. Evaluate "

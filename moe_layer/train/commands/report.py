@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from moe_layer.train.commands.comparison import differing_settings, table
 from moe_layer.train.console import note
-from moe_layer.train.monitor.comparison import differing_settings, table
 from moe_layer.train.monitor.history import read_run
 from moe_layer.train.monitor.metrics_file import FILE_NAME
 from moe_layer.train.monitor.plots import save_report
