@@ -81,7 +81,7 @@ def test_ties_dtype_tokenizer_and_generation_settings_survive(tmp_path):
     hf.save_pretrained(model, tmp_path / "out", dtype=torch.bfloat16)
     dtypes = {key: tensor.dtype for key, tensor in stored(tmp_path / "out").items()}
     assert "lm_head.weight" not in dtypes
-    kept_in_fp32 = ("e_score_correction_bias", "mlp.gate.weight")
+    kept_in_fp32 = tuple(stock._keep_in_fp32_modules_strict)
     assert dtypes == {key: torch.float32 if key.endswith(kept_in_fp32) else torch.bfloat16 for key in dtypes}
     for reloaded in (AutoModelForCausalLM.from_pretrained(tmp_path / "out"), hf.from_pretrained(tmp_path / "out")):
         assert reloaded.dtype == torch.bfloat16

@@ -113,9 +113,7 @@ def reloaded(kind, folder, base):
 
 
 @pytest.mark.filterwarnings("ignore:this model is saved in moe_layer's own layout")
-@pytest.mark.parametrize(
-    "kind", slow_but(KINDS, "adapted in bf16", "resized", "own router", "sharded nf4", "placed by hand")
-)
+@pytest.mark.parametrize("kind", slow_but(KINDS, "adapted in bf16", "sharded nf4", "placed by hand"))
 def test_every_way_of_saving_gives_back_what_trained(kind, tmp_path):
     family, dtype, ranks, _ = KINDS[kind]
     build(family).to(getattr(torch, dtype)).save_pretrained(tmp_path / "base")
@@ -138,6 +136,9 @@ def test_every_way_of_saving_gives_back_what_trained(kind, tmp_path):
             with pytest.raises(ValueError, match="moe_layer"):
                 AutoModelForCausalLM.from_pretrained(tmp_path / way)
     assert (tmp_path / "trainer/checkpoint-1/model.safetensors").exists() != has_adapters
+    if kind == "adapted in bf16":  # nothing of the fast path, or of Trainer's own settings, reaches the config
+        base, saved = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("base", "save_model"))
+        assert saved == base | {"dtype": "float32"}
 
 
 def test_an_adapter_is_refused_where_it_would_not_give_back_the_model(tmp_path):
@@ -257,3 +258,20 @@ def test_a_checkpoint_of_the_stock_model_resumes_with_its_experts(tmp_path):
     stock = train(build("qwen3_moe"), tmp_path, steps=2, learning_rate=0.01).model
     ours = train(hf.swap(build("qwen3_moe")), tmp_path / "ours", tmp_path / "checkpoint-1", steps=2, learning_rate=0.01)
     assert relative_error(logits(ours.model), logits(stock)) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_files_of_the_base_outlive_the_checkpoint_that_a_run_was_loaded_from(tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path / "base")
+    (tmp_path / "base/LICENSE").write_text("free")
+    train(hf.from_pretrained(tmp_path / "base"), tmp_path / "run")
+    first = tmp_path / "run/checkpoint-1"
+    train(hf.from_pretrained(first), tmp_path / "run", first, steps=3, save_total_limit=1).save_model()
+    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-3"]
+    assert (tmp_path / "run/LICENSE").read_text() == "free"
+
+
+def test_a_state_dict_that_another_library_has_gathered_is_what_is_saved(tmp_path):
+    model = hf.swap(build("mixtral"))
+    model.save_pretrained(tmp_path, state_dict=(state := {key: t + 1 for key, t in model.state_dict().items()}))
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), state, rtol=0, atol=0)

@@ -1,12 +1,15 @@
-"""TRL's `peft_config`, and its inference engine, on models that PEFT and vLLM cannot take as they are."""
+"""TRL on models that PEFT, vLLM or plain transformers cannot take as they are."""
+
+import math
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from moe_layer import hf
+from moe_layer import hf, parallelize
 from moe_layer.lora.updates import find_updates
-from tests.hf.test_trl import CONFIGS, TRAINERS, inputs_of
+from tests.hf.test_saving import by_hand
+from tests.hf.test_trl import CONFIGS, TRAINERS, inputs_of, train_model
 from tests.hf.tiny import batch, build
 from tests.oracle import relative_error
 from tests.quantised.published import publish
@@ -53,3 +56,26 @@ def test_vllm_is_not_started_on_quantised_files(options, tmp_path):
     args = CONFIGS["grpo"](str(tmp_path), use_cpu=True, bf16=False, use_vllm=True, report_to=[])
     with pytest.raises(ValueError, match="would start vLLM on the quantised files"):
         TRAINERS["grpo"](model=hf.from_pretrained(tmp_path / "quantised", **options), args=args, **inputs_of("grpo"))
+
+
+def by_hand_under(kind, folder, ep_size, name, resume):
+    torch.manual_seed(0)
+    model = by_hand(folder / "base")
+    model = model if ep_size is None else parallelize(model, ep_size=ep_size)
+    log = train_model(model, kind, folder, name, resume)
+    with torch.no_grad():
+        return log["loss"], model.eval()(batch()["input_ids"]).logits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "ep_size"), [("sft", None), ("dpo", None), ("sft", 2)])
+def test_layers_placed_by_hand_checkpoint_and_resume(kind, ep_size, tmp_path):
+    build("llama", eos_token_id=1).save_pretrained(tmp_path / "base")
+    (want, trained), (got, _) = (
+        run_ranks(by_hand_under, ep_size or 1, kind, tmp_path, ep_size, *run)[0]
+        for run in (("whole", None), ("parts", "whole/checkpoint-2"))
+    )
+    assert got == pytest.approx(want, rel=1e-5)
+    if kind == "dpo":  # the reference is the model at its start, so no answer is preferred yet
+        assert want[0] == pytest.approx(math.log(2))
+    assert relative_error(hf.from_pretrained(tmp_path / "parts")(batch()["input_ids"]).logits, trained) < 1e-5

@@ -40,7 +40,7 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize("family", slow_but(NAMES, "mixtral", "gpt_oss"))
+@pytest.mark.parametrize("family", slow_but(NAMES, "mixtral"))
 def test_an_adapter_by_expert_is_the_update_of_each_published_layer_and_loads_back(family, tmp_path):
     model = as_if_trained(add_lora(hf.swap(build(family)), 3, alpha=5, modules=["q_proj"]))
     save_adapter(model, tmp_path, by_expert=True)

@@ -57,6 +57,7 @@ def test_attention_alone_trains_resumes_and_exports(tmp_path, engine):
     assert_has_the_jobs_loss(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), job)
 
 
+@pytest.mark.slow
 def test_a_run_in_bf16_is_exported_in_the_dtypes_of_its_base(tmp_path):
     job = job_on(tmp_path, build("qwen3_moe", vocab_size=264).bfloat16(), "train.precision=bf16", "train.steps=1")
     job.run()

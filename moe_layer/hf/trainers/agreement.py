@@ -11,7 +11,7 @@ from moe_layer.lora.updates import find_updates
 # The arguments that `Trainer` would take from the checkpoint in silence, with their keys in the optimizer's groups.
 OF_THE_OPTIMIZER = {"learning_rate": "initial_lr", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
 OF_THE_OPTIMIZER |= {"adam_beta1": "betas", "adam_beta2": "betas"}
-_ARGUMENTS = (*OF_THE_OPTIMIZER, "max_grad_norm", "lr_scheduler_type", "warmup_steps", "seed", "data_seed")
+_ARGUMENTS = (*OF_THE_OPTIMIZER, "optim", "max_grad_norm", "lr_scheduler_type", "warmup_steps", "seed", "data_seed")
 
 
 def fixed_settings(trainer: Any) -> dict[str, Any]:

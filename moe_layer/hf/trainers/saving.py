@@ -18,8 +18,9 @@ from moe_layer.hf.trainers.agreement import OF_THE_OPTIMIZER, fixed_settings, re
 from moe_layer.hf.weights.digest import digest_of_frozen
 from moe_layer.hf.weights.export.tokenizer_files import write_tokenizer
 from moe_layer.hf.weights.filling import load_saved_weights
-from moe_layer.hf.weights.origin import folder_of_tokenizer
+from moe_layer.hf.weights.origin import folder_of_tokenizer, origin_of, remember_origin
 from moe_layer.hf.weights.saving import TrainedModel
+from moe_layer.hf.weights.stored.hub import Origin
 from moe_layer.lora.files import AdapterExport
 from moe_layer.lora.peft_layers import is_peft_model, unwrapped
 from moe_layer.lora.updates import find_updates
@@ -89,6 +90,10 @@ class SavingTrainer(Trainer):
         if is_split(self.model) or self.args.should_save:
             if not self._saves_adapter_alone() and not (_internal_call and find_updates(self.model)):
                 self._trained_model().save(folder, tokenizer)
+                origin = origin_of(unwrapped(self.model))
+                if _internal_call and origin is not None and _are_siblings(Path(origin.name), folder):
+                    # It was loaded from an earlier checkpoint, which will be deleted. This one has all its files too.
+                    remember_origin(unwrapped(self.model), Origin.at(folder))
             elif self._adapter is not None or not _internal_call:  # otherwise the state alone holds what trains
                 (self._adapter or AdapterExport(self.model, self.moe_drop)).save(folder)
                 if self.args.should_save:
@@ -195,6 +200,10 @@ class SavingTrainer(Trainer):
                 group["lr"] *= own["initial_lr"] / group["initial_lr"]
                 self.lr_scheduler.base_lrs[number] = own["initial_lr"]
             group.update({key: own[key] for key in keys & own.keys()})
+
+
+def _are_siblings(earlier: Path, checkpoint: Path) -> bool:
+    return earlier.name.startswith(PREFIX_CHECKPOINT_DIR) and earlier.parent.resolve() == checkpoint.parent.resolve()
 
 
 def _no_state(checkpoint: Path) -> str:

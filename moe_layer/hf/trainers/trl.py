@@ -12,6 +12,7 @@ from moe_layer.core.assignments import assigned
 from moe_layer.hf.modeling.adapters import add_lora_as_in
 from moe_layer.hf.trainers.reference import Reference
 from moe_layer.hf.trainers.trl_head import beside_ours
+from moe_layer.hf.weights.native import placed_by_hand
 from moe_layer.hf.weights.origin import check_engine_can_follow
 from moe_layer.hf.weights.saving import iter_weights
 from moe_layer.lora.peft_layers import is_peft_model
@@ -28,17 +29,17 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
     """Surrounds the constructor of a trainer that `module` defines, which was `given` these arguments."""
     model = given["model"]
     # PEFT can adapt neither sharded layers nor packed experts.
-    gets_our_adapters = given.get("peft_config") is not None and (is_split(model) or bool(packed_experts(model)))
+    gets_our_adapters = given.get("peft_config") is not None and bool(is_split(model) or packed_experts(model))
     has_our_adapters = has_own_adapters(model) or (bool(find_updates(model)) and not is_peft_model(model))
-    is_special = is_split(model) or gets_our_adapters or has_our_adapters
-    if given.get("peft_config") is not None and is_special and find_updates(model):
+    is_special = is_split(model) or gets_our_adapters or has_our_adapters or bool(placed_by_hand(model))
+    if given.get("peft_config") is not None and find_updates(model) and is_special:
         raise ValueError("peft_config cannot adapt a model that has adapters already: leave it out, or leave out lora=")
     if getattr(given.get("args"), "use_vllm", False):
         check_engine_can_follow(model)
     had_reference_adapter = "ref" in getattr(model, "peft_config", ())
     replaced: dict[str, Any] = {}
     if is_special and hasattr(module, "create_model_from_path"):
-        # For its reference TRL would load the whole stock model on every rank.
+        # For its reference TRL would load the whole stock model on every rank, without layers placed by hand.
         replaced["create_model_from_path"] = lambda *_, **__: Reference(model)
     if gets_our_adapters:
         replaced["get_peft_model"] = lambda _, config, **__: add_lora_as_in(model, config)
