@@ -168,6 +168,15 @@ def test_a_folders_other_splits_can_be_asked_for(tmp_path):
     _, validation, test = (write_rows(tmp_path / name, []) for name in HUB)
     assert find_files(DataConfig(str(tmp_path), split="test")).paths == [test]
     assert find_files(DataConfig(eval_path=str(tmp_path)), held_out=True).paths == [test, validation]
+    own = write_rows(tmp_path / "data/train_sft-0.jsonl", [])
+    assert find_files(DataConfig(str(tmp_path), split="train_sft")).paths == [own]
+
+
+def test_a_key_beside_a_files_rows_is_named(read, tokenizer):
+    assert (
+        "The key 'system' beside the rows left out"
+        in read(tokenizer, [{"system": "S", "data": [{"text": "T"}]}])[2].summary
+    )
 
 
 def test_a_file_that_is_named_twice_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from moe_layer.train.console import one_line
 from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.reading.columns import MEDIA, columns_to_read, find_column
 from moe_layer.train.data.reading.csv_rows import csv_rows, looks_like_a_header
-from moe_layer.train.data.reading.documents import Document, to_document
+from moe_layer.train.data.reading.documents import Document, LeftOut, to_document
 from moe_layer.train.data.reading.files import format_of
 from moe_layer.train.data.reading.input_file import InputFile
 from moe_layer.train.data.reading.json_rows import json_rows
@@ -77,11 +77,14 @@ def _json(file: InputFile, config: DataConfig) -> Rows:
         if (wrapped := _wrapped_rows(row, config.column)) is None:
             yield row, where
         else:
+            yield from (
+                (LeftOut(f"The key {key!r:.40} beside the rows"), where) for key in row if row[key] is not wrapped
+            )
             yield from ((inner, f"{where}, row {number}") for number, inner in enumerate(wrapped, 1))
 
 
 def _wrapped_rows(row: object, column: str | None) -> list[Any] | None:
-    """The rows of `{"version": 1, "data": [rows]}`."""
+    """Returns the rows of `{"version": 1, "data": [rows]}`."""
     if not isinstance(row, dict) or find_column(row, column):
         return None
     tables = [

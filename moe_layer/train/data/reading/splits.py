@@ -11,7 +11,8 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_WORD = re.compile(rf"(?<![^\W\d_])({'|'.join(_SPLITS)})(?![^\W\d_])")  # with no letter on either side
+_ALONE = r"(?<![^\W\d_])({})(?![^\W\d_])"  # with no letter on either side
+_WORD = re.compile(_ALONE.format("|".join(_SPLITS)))
 
 
 class _Mark(NamedTuple):
@@ -26,8 +27,11 @@ def of_other_splits(files: Collection[Path], prose: Collection[Path], root: Path
     only beside a counterpart, as `wiki.test.txt` is beside `wiki.train.txt`.
     """
     marks = {file: mark for file in files if (mark := _mark(file.relative_to(root)))}
-    if split is not None and _SPLITS.get(split) != TRAIN:
-        return {file for file in files if file not in marks or marks[file].split != _SPLITS.get(split)}
+    if split is not None and split not in _SPLITS:  # a name of the data set's own, such as train_sft
+        word = re.compile(_ALONE.format(re.escape(split)))
+        return {file for file in files if not word.search(str(file.relative_to(root)))}
+    if split is not None and _SPLITS[split] != TRAIN:
+        return {file for file in files if file not in marks or marks[file].split != _SPLITS[split]}
     unwanted = {file: mark for file, mark in marks.items() if (mark.split == TRAIN) == (split is None)}
     counterparts = {mark.before for file, mark in marks.items() if file not in unwanted}
     others = {file for file, mark in unwanted.items() if file not in prose or mark.before in counterparts}
