@@ -11,7 +11,7 @@ from moe_layer.cli import main
 from moe_layer.train.models.from_scratch import draw_hash_tables
 from tests.hf.architectures import tiny
 from tests.hf.tiny import build
-from tests.train.jobs import ENGINES_IF_SLOW
+from tests.train.jobs import ENGINES
 from tests.train.stock import data_of, plain_loss
 from tests.train.test_exports_keep_the_base import export, job_on
 
@@ -41,7 +41,8 @@ def test_a_trained_model_is_lengthened_and_its_export_too(tmp_path, settings, ca
         assert "rope_parameters is" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
 def test_attention_alone_trains_resumes_and_exports(tmp_path, engine):
     base = build("qwen3_moe", vocab_size=264).bfloat16()
     job = job_on(tmp_path, base, "lora=attention", "parallel.ep=2", "train.eval_every=3", f"engine={engine}")
