@@ -1,0 +1,1 @@
+"""Recurrent layers on packed sequences. `ops/recurrent/chunked` has the same formulas in torch."""

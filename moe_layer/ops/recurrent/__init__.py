@@ -1,0 +1,1 @@
+"""Recurrent layers and short convolutions on packed sequences, starting afresh at each document."""
