@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.documents import Documents, Reach
-from moe_layer.hf.fast.recurrent import recurrent_mixers, restarting_at
+from moe_layer.hf.fast.mixers import packed_forward
+from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, restarting_at
 from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
@@ -53,6 +55,11 @@ class DecoderLayers(Layers):
     def mixers(self) -> set[nn.Module]:
         return set(recurrent_mixers(self.model))
 
+    @functools.cached_property
+    def loops_over_documents(self) -> bool:
+        """On the host, so that no layer can be compiled or captured."""
+        return bool(mixers_without_ops(self.model))
+
     @contextmanager
     def running(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Older releases of transformers checkpoint around a layer's hooks, before `run` is reached."""
@@ -73,6 +80,10 @@ class DecoderLayers(Layers):
             kwargs = {
                 name: documents.starts(each) if isinstance(each, Reach) else each for name, each in kwargs.items()
             }
+            if self._parts[layer][2] and not self.loops_over_documents:
+                # transformers' own mask comes and goes with its values, and the layer would be compiled twice.
+                mask = documents.is_real if documents.reads_padding and documents.is_real is not documents.is_kept else None
+                kwargs |= {"attention_mask": mask, "seq_idx": documents.position_ids}
         wanted = collected_outputs()
         keys = tuple(key for key in wanted if "hidden_states" not in key)  # those are recorded around the layer
         result, collected = super().run(layer, settings, args, kwargs | {"moe_collects": keys})
@@ -82,10 +93,15 @@ class DecoderLayers(Layers):
 
     def _packed_settings(self, layer: nn.Module, documents: Documents) -> list[Assignment]:
         attention, moe_parts, mixers = self._parts[layer]
-        settings = [*attention, *((mixer, "forward", restarting_at(mixer, documents)) for mixer in mixers)]
+        settings = [*attention, *((mixer, "forward", self._mixer_forward(mixer, documents)) for mixer in mixers)]
         if not documents.reads_padding:
             settings += [(part, "config", _skipping_padding(part.config)) for part in moe_parts]
         return settings
+
+    def _mixer_forward(self, mixer: nn.Module, documents: Documents) -> Any:
+        if self.loops_over_documents:
+            return restarting_at(mixer, documents)
+        return MethodType(packed_forward(type(mixer)), mixer)
 
     @functools.cached_property
     def _parts(self) -> dict[nn.Module, tuple[list[Assignment], list[Any], list[nn.Module]]]:

@@ -1,12 +1,13 @@
 """What else carries information along a row, and must stop at the borders of documents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_layer.hf.fast.documents import Documents
+from moe_layer.hf.fast.mixers import has_stand_ins
 from moe_layer.hf.internals import uses_attention_interface
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import routed_experts
@@ -18,7 +19,7 @@ _PER_TOKEN_LAYERS = {"moe", "mlp"}
 
 def obstacle_to_packing(model: Any) -> str | None:
     """Why the documents of one row cannot be kept apart, if they cannot."""
-    name, kinds = type(model).__name__, set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    name, kinds = type(model).__name__, set(_layer_kinds(model))
     if not uses_attention_interface(model):
         return f"{name} does not use transformers' attention interface"
     if unknown := kinds - _SOFTMAX_LAYERS - _RECURRENT_LAYERS - _PER_TOKEN_LAYERS:
@@ -35,14 +36,23 @@ def obstacle_to_packing(model: Any) -> str | None:
 
 def recurrent_mixers(model: Any) -> list[nn.Module]:
     """Mamba, gated delta nets and short convolutions: what a layer has in place of attention."""
-    blocks, kinds = find_blocks(model), getattr(model.config.get_text_config(), "layer_types", None) or ()
     return [
         child
-        for block, kind in zip(blocks, kinds, strict=False)
+        for block, kind in zip(find_blocks(model), _layer_kinds(model), strict=False)
         for child in block.children()
         if kind in _RECURRENT_LAYERS and not any(routed_experts(child))
         if any(isinstance(module, nn.Conv1d) for module in child.modules())
     ]
+
+
+def mixers_without_ops(model: Any) -> list[nn.Module]:
+    """They run on one document at a time, which takes the documents' lengths to the host."""
+    is_recurrent = bool(set(_layer_kinds(model)) & _RECURRENT_LAYERS - {"conv"})
+    return [mixer for mixer in recurrent_mixers(model) if not has_stand_ins(mixer, is_recurrent=is_recurrent)]
+
+
+def _layer_kinds(model: Any) -> Sequence[str]:
+    return getattr(model.config.get_text_config(), "layer_types", None) or ()
 
 
 def restarting_at(mixer: nn.Module, documents: Documents) -> Callable[..., Any]:
