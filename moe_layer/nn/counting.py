@@ -1,4 +1,4 @@
-"""What happens to a routing whoever chose it: the padding mask, the capacity, and the count of its loads."""
+"""What happens to a routing whoever chose it: the padding mask, the capacity, its loads and its balancing losses."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.core.autograd_state import in_backward
-from moe_layer.core.types import Routing
+from moe_layer.core.types import Choice, Routing
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.router_state import RouterState, Totals, record
 from moe_layer.ops.routing import apply_capacity, count_pairs
@@ -18,6 +18,14 @@ class Scored(NamedTuple):
     load: Tensor  # [S, E]
     sums: Tensor  # as in `Totals`
     aux_loss: Tensor | None
+
+
+def balances_global_batch(config: MoEConfig) -> bool:
+    return config.aux_loss_weight > 0 and config.aux_loss_scope == "global_batch"
+
+
+def state_for(config: MoEConfig) -> RouterState:
+    return RouterState(needs_updates=config.bias_update_rate > 0 or balances_global_batch(config))
 
 
 class LoadCounter(nn.Module):
@@ -36,12 +44,31 @@ class LoadCounter(nn.Module):
 
     def replay(self, routing: Routing, mask: Tensor | None = None) -> Routing:
         """Applies the mask and the capacity to a caller's routing, and counts its loads."""
-        if mask is not None:
-            mask = mask.flatten()
-            if self.config.skip_padding:
-                expert_ids = torch.where(mask[:, None], routing.expert_ids, -1)
-                routing = Routing(expert_ids, routing.weights, max_pairs=routing.max_pairs)
-        return self._capped_and_counted(routing, mask)
+        mask = None if mask is None else mask.flatten()
+        return self._capped_and_counted(self._without_padding(routing, mask), mask)
+
+    def _without_padding(self, routing: Routing, mask: Tensor | None) -> Routing:
+        if mask is None or not self.config.skip_padding:
+            return routing
+        return Routing(torch.where(mask[:, None], routing.expert_ids, -1), routing.weights, max_pairs=routing.max_pairs)
+
+    def _scored_and_counted(self, routing: Routing, choice: Choice, mask: Tensor | None) -> Routing:
+        """Ties the balancing losses of `choice` to the routing's weights."""
+        if not self.training:
+            return self._capped_and_counted(routing, mask)
+        config = self.config
+        load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
+        sums = torch.stack([load_loss.detach(), z_loss.detach(), choice.entropy.sum()]).float()
+        loss = config.aux_loss_weight * load_loss + config.z_loss_weight * z_loss if config.has_aux_loss else None
+        return self._capped_and_counted(routing, mask, Scored(choice.load, sums, loss))
+
+    def _load_loss(self, choice: Choice) -> Tensor:
+        """E · Σₑ (e's share of the pairs) · (e's probability), summed over tokens: 1 a token when balanced."""
+        load = choice.load
+        if self.global_load is not None:
+            load = torch.where(self.global_load.sum() > 0, self.global_load, 1)  # even, before the first step
+        share = load.to(choice.probability.dtype) / load.sum(-1, keepdim=True).clamp(min=1)
+        return self.config.num_experts * (share * choice.probability).sum()
 
     def _capped_and_counted(self, routing: Routing, mask: Tensor | None, scored: Scored | None = None) -> Routing:
         config, ids = self.config, routing.expert_ids

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from moe_layer.core.autograd_state import in_backward
 from moe_layer.core.checks import require
-from moe_layer.core.types import Choice, ChoiceRule, Routing
+from moe_layer.core.types import ChoiceRule, Routing
 from moe_layer.nn.config import MoEConfig
-from moe_layer.nn.counting import LoadCounter, Scored
-from moe_layer.nn.router_state import RouterState
+from moe_layer.nn.counting import LoadCounter, balances_global_batch, state_for
 from moe_layer.ops.logits import router_logits
 from moe_layer.ops.routing import choose
 
@@ -36,13 +35,12 @@ class Router(LoadCounter):
         """Sets up everything but the parameters. A selection bias that is already there keeps its values."""
         self.config = config
         biased = config.selection_bias or config.bias_update_rate > 0
-        global_batch = config.aux_loss_weight > 0 and config.aux_loss_scope == "global_batch"
         zeros = torch.zeros(config.num_experts, dtype=torch.float32, device=self.weight.device)
         existing = self._buffers.get(self.selection_bias_key)
         bias = zeros if existing is None else existing.float()
         self.register_buffer(self.selection_bias_key, bias if biased else None)
-        self.register_buffer("global_load", zeros.long() if global_batch else None)
-        self.state = RouterState(needs_updates=config.bias_update_rate > 0 or global_batch)
+        self.register_buffer("global_load", zeros.long() if balances_global_batch(config) else None)
+        self.state = state_for(config)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.config.init_std)
@@ -72,7 +70,7 @@ class Router(LoadCounter):
         mask = None if mask is None else mask.flatten()
         expert_ids = self._replayed_ids(logits) if expert_ids is None else expert_ids
         choice = choose(logits, self._rule(), self.selection_bias, mask, segments, expert_ids, config.backend)
-        return self._finish(choice, mask)
+        return self._scored_and_counted(Routing(choice.expert_ids, choice.weights), choice, mask)
 
     @property
     def counting_device(self) -> torch.device:
@@ -106,24 +104,6 @@ class Router(LoadCounter):
             top_groups=top_groups,
             skip_padding=config.skip_padding,
         )
-
-    def _finish(self, choice: Choice, mask: Tensor | None) -> Routing:
-        routing = Routing(choice.expert_ids, choice.weights)
-        if not self.training:
-            return self._capped_and_counted(routing, mask)
-        config = self.config
-        load_loss, z_loss = self._load_loss(choice), choice.squared_logsumexp.sum()
-        sums = torch.stack([load_loss.detach(), z_loss.detach(), choice.entropy.sum()]).float()
-        loss = config.aux_loss_weight * load_loss + config.z_loss_weight * z_loss if config.has_aux_loss else None
-        return self._capped_and_counted(routing, mask, Scored(choice.load, sums, loss))
-
-    def _load_loss(self, choice: Choice) -> Tensor:
-        """E · Σₑ (e's share of the pairs) · (e's probability), summed over tokens: 1 a token when balanced."""
-        load = choice.load
-        if self.global_load is not None:
-            load = torch.where(self.global_load.sum() > 0, self.global_load, 1)  # even, before the first step
-        share = load.to(choice.probability.dtype) / load.sum(-1, keepdim=True).clamp(min=1)
-        return self.config.num_experts * (share * choice.probability).sum()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps the selection bias in fp32: in bf16, 1.0 + 0.001 is 1.0."""

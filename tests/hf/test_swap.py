@@ -216,8 +216,8 @@ def test_a_registered_family_swaps(monkeypatch):
     changes = {"num_experts": E, "num_experts_per_tok": K, "norm_topk_prob": True}
     stock, model = build("flex_olmo", **changes), build("flex_olmo", **changes)
     del families._FAMILIES["FlexOlmoSparseMoeBlock"]
-    with pytest.raises(ValueError, match=r"aux_loss_weight.*FlexOlmoSparseMoeBlock.*register_family"):
-        hf.swap(model, aux_loss_weight=0.1)
+    with pytest.raises(ValueError, match=r"jitter.*FlexOlmoSparseMoeBlock.*register_family"):
+        hf.swap(model, jitter=0.1)
     hf.register_family(type(model.model.layers[0].mlp), options={"renormalize": "norm_topk_prob"})
     assert_match(step(hf.swap(model), batch()), step(stock, batch()))
     assert len(list(moe_layers(model))) == 2

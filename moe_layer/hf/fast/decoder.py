@@ -81,7 +81,9 @@ class FastDecoder:
         with (
             assigned([(layers, "documents", documents), *self._attention_settings]),
             layers.running(
-                "bucketed" if flattens else shapes, may_compile=not layers.loops_over_documents, other_bytes=request.other_bytes
+                "bucketed" if flattens else shapes,
+                may_compile=not layers.loops_over_documents,
+                other_bytes=request.other_bytes,
             ),
         ):
             outputs = previous(**_packed_arguments(given, documents))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -35,6 +35,14 @@ def _collect(layer: nn.Module, keys: tuple[str, ...], args: Any, kwargs: Any) ->
         return class_forward(layer, *args, **kwargs), collected
     finally:
         undo()
+
+
+class _Parts(NamedTuple):
+    """Of a layer."""
+
+    attention_settings: list[Assignment]
+    with_moe_config: list[Any]
+    mixers: list[nn.Module]
 
 
 class DecoderLayers(Layers):
@@ -76,14 +84,10 @@ class DecoderLayers(Layers):
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
         if (documents := self.documents) is not None:
             settings += self._packed_settings(layer, documents)
-            args = tuple(documents.starts(each) if isinstance(each, Reach) else each for each in args)
-            kwargs = {
-                name: documents.starts(each) if isinstance(each, Reach) else each for name, each in kwargs.items()
-            }
-            if self._parts[layer][2] and not self.loops_over_documents:
-                # transformers' own mask comes and goes with its values, and the layer would be compiled twice.
-                mask = documents.is_real if documents.reads_padding and documents.is_real is not documents.is_kept else None
-                kwargs |= {"attention_mask": mask, "seq_idx": documents.position_ids}
+            args = tuple(_with_starts(each, documents) for each in args)
+            kwargs = {name: _with_starts(each, documents) for name, each in kwargs.items()}
+            if self._parts[layer].mixers and not self.loops_over_documents:
+                kwargs |= _mixer_arguments(documents)
         wanted = collected_outputs()
         keys = tuple(key for key in wanted if "hidden_states" not in key)  # those are recorded around the layer
         result, collected = super().run(layer, settings, args, kwargs | {"moe_collects": keys})
@@ -104,15 +108,28 @@ class DecoderLayers(Layers):
         return MethodType(packed_forward(type(mixer)), mixer)
 
     @functools.cached_property
-    def _parts(self) -> dict[nn.Module, tuple[list[Assignment], list[Any], list[nn.Module]]]:
+    def _parts(self) -> dict[nn.Module, _Parts]:
         return {
-            layer: (
+            layer: _Parts(
                 packed_attention_settings(layer),
                 [part for part in layer.modules() if isinstance(vars(part).get("config"), MoEConfig)],
                 [child for child in layer.children() if child in self.mixers],
             )
             for layer in self.blocks
         }
+
+
+def _with_starts(argument: Any, documents: Documents) -> Any:
+    """Span starts in the place of each `Reach`. Some layers get a dict with every kind of mask."""
+    if isinstance(argument, dict) and any(isinstance(each, Reach) for each in argument.values()):
+        return {name: _with_starts(each, documents) for name, each in argument.items()}
+    return documents.starts(argument) if isinstance(argument, Reach) else argument
+
+
+def _mixer_arguments(documents: Documents) -> dict[str, Tensor | None]:
+    """transformers' own mask comes and goes with its values, for which the layer would be compiled twice."""
+    zeroes_padding = documents.reads_padding and documents.is_real is not documents.is_kept
+    return {"attention_mask": documents.is_real if zeroes_padding else None, "seq_idx": documents.position_ids}
 
 
 @functools.cache

@@ -83,7 +83,8 @@ def routing_fields(name: str, block: Any, family: Family, model_config: Any) -> 
 
 def _check_children(name: str, block: nn.Module, family: Family) -> None:
     expected = {family.router, "experts", family.shared_expert, family.shared_expert_gate} - {None}
-    found = {child for child, _ in block.named_children()} | _own_tensors(block).keys()
+    children = {name for name, child in block.named_children() if not isinstance(child, nn.Identity)}
+    found = children | _own_tensors(block).keys()
     if found != expected:
         raise ValueError(f"cannot swap {name}: its family has {sorted(map(str, expected))}, and it has {sorted(found)}")
 

@@ -13,8 +13,8 @@ from moe_layer.hf.modeling.activations import fused_activation
 from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.counting import state_for
 from moe_layer.nn.experts import Experts
-from moe_layer.nn.router_state import RouterState
 from moe_layer.ops.unfused import UnfusedExperts
 
 
@@ -89,4 +89,4 @@ def take_over(experts: Any, config: MoEConfig, *, adopted: bool) -> None:
         setattr(experts, f"{up}_bias", None)
         experts.down_proj_bias = None
     if adopted:
-        experts.state = RouterState(needs_updates=False)
+        experts.state = state_for(config)

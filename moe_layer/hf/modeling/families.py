@@ -101,6 +101,8 @@ _FAMILIES: dict[str | type[nn.Module], Family | tuple[Family, ...]] = {
     "KimiLinearMoE": _DEEPSEEK,
     "MiniCPM5MoeMoE": _DEEPSEEK,
     "SolarOpenMoE": _DEEPSEEK,
+    # Where its experts work on a narrower latent, it keeps its own router.
+    "NemotronHMoE": replace(_DEEPSEEK, when={"fc1_latent_proj.__class__": nn.Identity}),
     "GraniteMoeMoE": _GRANITE,
     "GraniteMoeSWAMoE": _GRANITE,
     "GraniteMoeHybridMoE": _GRANITE,

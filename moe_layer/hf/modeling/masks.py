@@ -20,6 +20,9 @@ from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.layer import MoELayer
 from moe_layer.nn.router import Router
 
+# Multimodal models whose language model gets the attention's finished masks, and not the one for padding.
+_EXPAND_THE_MASK = ("Gemma4Model", "InklingModel")
+
 
 class _LendsMask(nn.Module):
     """Goes in front of a decoder layer's class."""
@@ -116,6 +119,9 @@ def connect_masks(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             _connect_mask(module)
+        if type(module).__name__ in _EXPAND_THE_MASK and not hasattr(module, "moe_routers"):
+            module.register_forward_pre_hook(_MaskFromArguments(module), with_kwargs=True)
+            module.moe_routers = ()  # type: ignore[assignment]
 
 
 def _connect_mask(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from moe_layer.hf.modeling.describe import adopted_fields, routing_fields, store
 from moe_layer.hf.modeling.experts import is_fused, is_on_interface, take_over
 from moe_layer.hf.modeling.families import CONFIG_FIELDS, Family, family_of
 from moe_layer.hf.modeling.masks import connect_masks
+from moe_layer.hf.modeling.own_routers import connect_router, obstacle_to_balancing, routes_by_table
 from moe_layer.hf.modeling.training import prepare_for_training
 from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.config import MoEConfig
@@ -21,9 +22,9 @@ from moe_layer.nn.layer import MoELayer
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# What can be set without an entry: options that do not concern the router, and balancing that is switched off.
-ADOPTED_OPTIONS = ("skip_padding", "capacity_factor", "init_std", "backend", "fp8", "aux_loss_scope")
-_OFF_AT_ZERO = ("aux_loss_weight", "z_loss_weight", "bias_update_rate")
+_BALANCING = ("aux_loss_weight", "aux_loss_scope", "z_loss_weight", "bias_update_rate", "selection_bias")
+# What can be set without an entry: all that does not change how the router chooses.
+_ADOPTED_OPTIONS = ("skip_padding", "capacity_factor", "init_std", "backend", "fp8", *_BALANCING)
 
 
 class _Plan(NamedTuple):
@@ -51,6 +52,7 @@ def swap(model: Model, **overrides: Any) -> Model:
     for block, experts, owner, family, config in plans:
         if family is None:
             take_over(experts, config, adopted=True)
+            connect_router(block, experts)
             continue
         model_config = _model_config(experts, owner)
         jitter = getattr(block, family.input_jitter) if family.input_jitter and "jitter" not in overrides else 0.0
@@ -90,7 +92,22 @@ def _plans(model: nn.Module, overrides: dict[str, Any]) -> Iterator[_Plan]:
                     raise ValueError(f"cannot swap {name}, which has adapters: call hf.swap before get_peft_model")
                 stored = adopted_fields(name, block, experts)
                 _check_needs_no_entry(block, stored, overrides)
-                yield _plan(block, experts, owner, None, stored, stored, overrides)
+                yield _adoption(block, experts, owner, stored, overrides)
+
+
+def _adoption(
+    block: nn.Module,
+    experts: nn.Module,
+    owner: PreTrainedModel | None,
+    stored: dict[str, Any],
+    overrides: dict[str, Any],
+) -> _Plan:
+    if routes_by_table(block):
+        overrides = {key: value for key, value in overrides.items() if key not in _BALANCING}
+    plan = _plan(block, experts, owner, None, stored, stored, overrides)
+    if (obstacle := obstacle_to_balancing(block, plan.config)) is not None:
+        raise ValueError(f"{obstacle}. Balance it another way, or add an entry with hf.register_family")
+    return plan
 
 
 def _plan(
@@ -122,7 +139,7 @@ def _check_needs_no_entry(block: nn.Module, stored: dict[str, Any], overrides: d
     if "top_k" not in stored and "top_k" not in overrides:
         raise ValueError(f"cannot tell how many experts a token of {name} visits: pass that number as top_k")
     for key, value in overrides.items():
-        if key not in (*ADOPTED_OPTIONS, *stored, "top_k") and not (key in _OFF_AT_ZERO and value == 0):
+        if key not in (*_ADOPTED_OPTIONS, *stored, "top_k"):
             raise ValueError(
                 f"{key}={value!r} needs our router, and {name} keeps its own, because no entry describes it. Leave "
                 f"{key} out, or add an entry with hf.register_family"

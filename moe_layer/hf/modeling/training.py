@@ -1,6 +1,6 @@
 """Lets a swapped model train in a script that knows nothing of it: `labels=`, `Trainer`, PEFT."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 from moe_layer.hf.internals import save_under_state_dict_keys
 from moe_layer.hf.modeling.adapters import watch_adapters
 from moe_layer.hf.modeling.blocks import SwappedBlock
+from moe_layer.hf.modeling.towers import connect_towers
+from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.balance import with_aux_loss
 from moe_layer.nn.experts import routed_experts
 
@@ -24,10 +26,11 @@ def prepare_for_training(model: nn.Module) -> None:
             continue
         save_under_state_dict_keys(holder)
         watch_adapters(holder)
-        if not (blocks := [block for block in holder.modules() if isinstance(block, SwappedBlock)]):
+        connect_towers(holder)
+        if not (blocks := [each for each in holder.modules() if isinstance(each, SwappedBlock | AdoptedExperts)]):
             continue
-        config = blocks[0].config
-        if hasattr(holder, "num_experts_per_tok"):
+        config = blocks[-1].config  # the first layers may route by a table, and have no balancing
+        if isinstance(blocks[-1], SwappedBlock) and hasattr(holder, "num_experts_per_tok"):
             holder.num_experts_per_tok = config.top_k  # transformers' auxiliary loss reads it
         if config.has_aux_loss and getattr(holder, "loss_type", None) is not None:
             holder.loss_function = _LossWithAux(holder.loss_function, blocks)
@@ -54,7 +57,7 @@ def task_loss_holder(model: Any) -> tuple[Any, str]:
 class _LossWithAux:
     """A model's loss function, followed by `with_aux_loss`. Not a forward hook, which PEFT would skip."""
 
-    def __init__(self, loss_function: Callable[..., Tensor], blocks: list[SwappedBlock]) -> None:
+    def __init__(self, loss_function: Callable[..., Tensor], blocks: Sequence[nn.Module]) -> None:
         self.loss_function = loss_function
         self.blocks = nn.ModuleList(blocks)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.kernels.recurrent import chunks, gradients, per_channel, prepare, scan
-from moe_layer.kernels.recurrent.tiles import TILES
+from moe_layer.kernels.recurrent.tiles import TILES, WITHOUT_DELTA
 from moe_layer.kernels.runtime.launch import cdiv, gpu_of, launch, next_power_of_2
 
 _CHUNK, _FACTORS = chunks.CHUNK.value, chunks.FACTORS.value
@@ -31,6 +31,7 @@ class Recurrence:
         self.position_ids, self.is_per_channel = position_ids.contiguous(), log_decay.ndim == 4
         self.B, self.S, self.heads, self.V = v.shape
         self.K, self.group, self.chunks = k.shape[3], self.heads // k.shape[2], cdiv(self.S, _CHUNK)
+        self.tiles = TILES if delta else TILES | WITHOUT_DELTA
         self.strides = self.q.stride(1), self.k.stride(1)
         self.factors = self._for_cells(_FACTORS, _CHUNK, dtype=torch.float32)
         self.scores = self._for_cells(_CHUNK, _CHUNK)
@@ -53,7 +54,7 @@ class Recurrence:
 
         name = "channel_gradients" if self.is_per_channel else "key_gradients"
         shared = 1 if self.is_per_channel else math.gcd(self.group, _MOST_SHARED)
-        teams, block_k = heads // shared, _block(name, K)
+        teams, block_k = heads // shared, self._block(name, K)
         blocks = cdiv(K, block_k)
         dq, dk, dv = dout.new_empty(B, S, teams, K), dout.new_empty(B, S, teams, K), torch.empty_like(dout)
         dscores = dout.new_empty(B, self.chunks, teams, _CHUNK, _CHUNK)
@@ -67,7 +68,7 @@ class Recurrence:
             (self.q, self.k, self.v, self.position_ids, self.factors, written, dout, dwrites),
             (dv, dscores, doverlaps, None if self.is_per_channel else dlog_decay, dstrength),
             (S, *self.strides, self.v.stride(1), heads, self.group, shared),
-            (K, V, _whole(K), _block("pair_gradients", V)),
+            (K, V, _whole(K), self._block("pair_gradients", V)),
         )
         if self.is_per_channel:
             kernel, particular = (
@@ -94,14 +95,14 @@ class Recurrence:
             kernel,
             (self.heads, self.chunks),
             (self.q, self.k, decays, strength, self.position_ids, self.factors, self.scores, self.inverses),
-            (self.S, *self.strides, self.heads, self.group, self.K, _block(name, self.K)),
+            (self.S, *self.strides, self.heads, self.group, self.K, self._block(name, self.K)),
         )
 
     def _prepare_per_channel(self, log_decay: Tensor, strength: Tensor) -> None:
         self.log2_decays = self._for_cells(_CHUNK, self.K, dtype=torch.float32)
         self.channel_decays: Tensor | None = self._for_cells(self.K, dtype=torch.float32)
         self.scanned: tuple[Tensor, ...] = tuple(self.k.new_empty(log_decay.shape) for _ in range(3))
-        block = _block("channel_decays", self.K)
+        block = self._block("channel_decays", self.K)
         self._launch(
             "channel_decays",
             per_channel.moe_recurrent_channel_decays,
@@ -122,7 +123,7 @@ class Recurrence:
         return dwrites, dstates
 
     def _launch_scan(self, name: str, kernel: Any, tensors: tuple[Tensor | None, ...], *strides: int) -> None:
-        (q, k, _), block = self.scanned, _block(name, self.V)
+        (q, k, _), block = self.scanned, self._block(name, self.V)
         self._launch(
             name,
             kernel,
@@ -134,7 +135,10 @@ class Recurrence:
 
     def _launch(self, name: str, kernel: Any, grid: tuple[int, int], *groups: tuple[Any, ...]) -> None:
         device, arguments = self.v.device, (argument for group in groups for argument in group)
-        launch(kernel, (*grid, self.B), device, *arguments, **TILES[name].options(gpu_of(device)))
+        launch(kernel, (*grid, self.B), device, *arguments, **self.tiles[name].options(gpu_of(device)))
+
+    def _block(self, name: str, width: int) -> int:
+        return min(self.tiles[name].block, _whole(width))
 
     def _for_cells(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.v.new_empty(self.B, self.chunks, self.heads, *shape, dtype=dtype)
@@ -142,7 +146,3 @@ class Recurrence:
 
 def _whole(width: int) -> int:
     return max(next_power_of_2(width), _NARROWEST)
-
-
-def _block(name: str, width: int) -> int:
-    return min(TILES[name].block, _whole(width))

@@ -23,9 +23,11 @@ TILES = {
     "scan_back": Tile(64, 4, 2),
     "pair_gradients": Tile(64, 4, 1),
     "key_gradients": Tile(64, 4, 1),
-    "channel_decays": Tile(32, 4, 1),
-    "channel_prepare": Tile(32, 4, 1),
+    "channel_decays": Tile(64, 8, 1),
+    "channel_prepare": Tile(32, 4, 2),
     "channel_gradients": Tile(32, 4, 1),
-    "convolution": Tile(512, 4, 4),
-    "convolution_back": Tile(512, 4, 4),
+    "convolution": Tile(256, 2, 6),
+    "convolution_back": Tile(256, 2, 6),
 }
+# Mamba-2's kernels hold less, and have room to load further ahead.
+WITHOUT_DELTA = {"scan_states": Tile(64, 4, 3), "pair_gradients": Tile(64, 4, 2), "key_gradients": Tile(64, 4, 2)}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +13,12 @@ from moe_layer.hf.fast.optimizing import fast_decoder_of
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from tests.hf import tiny as small
 from tests.hf.architectures import installed, tiny
-from tests.hf.fast.test_optimize import DOCUMENTS, loss_and_gradients, packed, padded
+from tests.hf.fast.test_optimize import DOCUMENTS, packed, padded
 from tests.hf.test_architectures import UNSUPPORTED
 from tests.step import stand_ins
 
 NO_NEXT_TOKEN = ("diffusion_gemma", "openai_privacy_filter")
-NOT_COMPILED = {}
+NOT_COMPILED = {}  # the manual has the same list
 RECURRENT = ("qwen3_5_moe", "nemotron_h", "kimi_linear", "lfm2_moe")
 
 
@@ -43,13 +44,17 @@ def one_by_one(model, inputs):
 
 def step(model, loss):
     """Towers that text does not reach have no gradients."""
-    grads = torch.autograd.grad(loss, list(filter(lambda each: each.requires_grad, model.parameters())), materialize_grads=True)
+    grads = torch.autograd.grad(
+        loss, list(filter(lambda each: each.requires_grad, model.parameters())), materialize_grads=True
+    )
     return {"loss": loss.detach(), "gradients": torch.cat([grad.flatten() for grad in grads])}
 
 
 def assert_like_stock(ours, stock):
     for side in ("right", "left"):
         inputs = padded(side) | {"use_cache": False}
+        # Padding ahead of a sequence attends to nothing, and eager attention then gives it a mean of everything.
+        inputs["labels"][:, 1:][inputs["attention_mask"][:, :-1] == 0] = -100
         small.assert_match(*(step(model, model(**inputs).loss) for model in (ours, stock)), 1e-4)
     if obstacle_to_packing(fast_decoder_of(ours).layers.model) is None:
         inputs = packed()
@@ -57,12 +62,10 @@ def assert_like_stock(ours, stock):
 
 
 @pytest.mark.parametrize("architecture", architectures(installed(), *RECURRENT))
-def test_padded_and_packed_batches_give_what_stock_gives(architecture, caplog):
+def test_padded_and_packed_batches_give_what_stock_gives(architecture):
     stock = stock_model(architecture)
     ours = hf.optimize(copy.deepcopy(stock))
-    print("OBSTACLE", architecture, obstacle_to_packing(fast_decoder_of(ours).layers.model))
     assert_like_stock(ours, stock)
-    print("SAID", architecture, [r.message for r in caplog.records if r.name.startswith("moe_layer")])
 
 
 @pytest.mark.parametrize("architecture", architectures(RECURRENT))
@@ -79,3 +82,19 @@ def test_each_kind_of_layer_is_compiled_once_and_replayed(architecture, monkeypa
     assert layers.compiles_whole, caplog.text
     assert compiled == [len(kinds)] * 3
     assert events.count("replay") == 2 * len(layers.blocks)
+
+
+@pytest.mark.parametrize("architecture", architectures(installed()))
+def test_a_layer_of_each_kind_is_traced_whole(architecture, monkeypatch):
+    """As in the trainer, whose micro-batches keep their shape."""
+    compile_with = torch.compile
+    stand_ins.without_inductor(monkeypatch.setattr)
+    monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend="eager"))  # it traces, and no more
+    stock, inputs = stock_model(architecture), packed(rows=1) | {"use_cache": False}
+    ours = hf.optimize(copy.deepcopy(stock), "most", compile=True)
+    layers, said = fast_decoder_of(ours).layers, []
+    layers.is_steady, layers.observer = True, SimpleNamespace(message=said.append)
+    del inputs["position_ids"]
+    got = step(ours, ours(**inputs, moe_mask=torch.ones_like(inputs["input_ids"])).loss)
+    small.assert_match(got, step(stock, stock(**inputs).loss), 1e-4)
+    assert (layers.compiles_whole and not layers.loops_over_documents) == (architecture not in NOT_COMPILED), said
