@@ -16,7 +16,9 @@ UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj")  # the usual names for what follows attention, or a recurrence
 _UNEVEN = 1.25  # the pairs that a rank has room for, over the mean
-_RECURRENT_COPIES = 32  # what transformers' chunked recurrences keep, in fp32, in units of their output
+# In units of a recurrence's output.
+_RECURRENCE_SCRATCH = 12  # in our backward: each chunk's state and its gradient, at keys of 128, and the tokens' writes
+_STOCK_SCAN_COPIES = 32  # that transformers' loop for Mamba-1 keeps, in fp32
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class LayerSizes:
     adapted_width: int  # the inputs and outputs of the linear layers that get adapters
     moe: MoEConfig | None
     window: int | None = None  # the most keys that a query sees
+    scans_in_python: bool = False  # Mamba-1, which has a rate for each channel and state, and no op of ours
     norms_results: bool = False  # a norm follows the experts, as in Gemma, so backward needs their result
 
     @classmethod
@@ -41,11 +44,13 @@ class LayerSizes:
             if isinstance(module, nn.Linear) and ".lora_" not in name
         }
         outputs = [linear for name, linear in linears.items() if name.endswith(_OUTPUT_PROJECTIONS)]
+        rates = [parameter for name, parameter in block.named_parameters() if name.endswith("A_log")]
         return cls(
             dense=count_parameters(block) - sum(map(count_parameters, stacks)),
             gemm_width=sum(linear.out_features for linear in linears.values()),
             attention_width=sum(linear.in_features for linear in outputs),
-            recurrent=any(isinstance(module, nn.Conv1d) for module in block.modules()),
+            recurrent=bool(rates),
+            scans_in_python=any(each.ndim == 2 for each in rates),
             adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
             moe=stacks[0].config if stacks else None,
             norms_results=sum("Norm" in type(child).__name__ for child in block.children()) > 2,
@@ -127,13 +132,15 @@ class Activations:
             width += layer.attention_width
         if recompute in ("none", "experts"):
             width += layer.gemm_width + (0 if moe is None else moe.num_experts)
+            if moe is None and not layer.norms_results:
+                width -= H  # the last GEMM's result is only added to the residual stream
         # Eager layers choose only between keeping everything and keeping their input.
         if recompute != "none" and (self.compiled or recompute != "experts"):
             return tokens * (width if self.compiled else H) * size
 
         # The norms' outputs, and a rotated or activated copy of what the inner GEMMs give. Eager norms keep fp32 too.
         width += (H + layer.gemm_width) * (1 if self.compiled else 3)
-        width += layer.recurrent * _RECURRENT_COPIES * layer.attention_width * 4 / size
+        width += layer.scans_in_python * _STOCK_SCAN_COPIES * layer.attention_width * 4 / size
         if moe is not None and recompute == "none":
             width += self._rows_received(moe) * H + self._pairs(moe) * (layer.up_width + 2 * self.lora_rank)
         return (tokens * width + self.lora_rank * layer.expert_adapters / self.ep) * size
@@ -144,12 +151,13 @@ class Activations:
         total = self._kept(layer, "none", tokens) - self._kept(layer, recompute, tokens)
         total += tokens * (3 * H + layer.attention_width) * size
         total += 0 if self.frozen else layer.dense * (size + 4)
+        recurrence = layer.recurrent * _RECURRENCE_SCRATCH * tokens * layer.attention_width * size
         if moe is None:
-            return total
+            return total + recurrence
 
         unchunked = tokens * self._pairs(moe) * (self._pair_bytes(layer) + H * size)
-        total += self._chunk_scratch(layer, tokens) or unchunked
-        return total + 2 * tokens * self._rows_received(moe) * H * size + self._expert_weights_in_use(layer)
+        experts = (self._chunk_scratch(layer, tokens) or unchunked) + 2 * tokens * self._rows_received(moe) * H * size
+        return total + max(experts, recurrence) + self._expert_weights_in_use(layer)
 
     def _chunk_scratch(self, layer: LayerSizes, tokens: int) -> int:
         """For the worst case of one chunk, or 0 where there are no chunks."""

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from moe_layer import hf
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.ops.attention import softmax
+from moe_layer.ops.recurrent import convolution
 from moe_layer.step import compiling
 from moe_layer.step.activations import Activations, LayerSizes
 from moe_layer.step.recompute import LEVELS
@@ -29,6 +30,11 @@ FAMILIES = {
     | {"moe_intermediate_size": 384, "first_k_dense_replace": 0},
     "qwen3_5_moe": {"head_dim": 128, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
     | {"moe_intermediate_size": 144, "shared_expert_intermediate_size": 144},
+    "qwen3_next": {"layer_types": ["linear_attention"], "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"moe_intermediate_size": 144, "shared_expert_intermediate_size": 144},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe"], "num_hidden_layers": 2, "n_groups": 2}
+    | {"mamba_num_heads": 12, "mamba_head_dim": 64, "ssm_state_size": 96},
     "gemma4": {"head_dim": 96, "num_key_value_heads": 4, "intermediate_size": 384, "moe_intermediate_size": 144}
     | {
         "top_k_experts": 4,
@@ -73,6 +79,7 @@ def test_each_level_keeps_about_what_the_planner_counts(family, level, monkeypat
     )
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr(softmax, "_has_hopper_kernels", lambda *_: True)
+    monkeypatch.setattr(convolution, "resolve_backend", lambda *_: "triton")
     compiling.compiled.cache_clear()
     model = hf.swap(tiny(family, **COMMON | FAMILIES[family]).half(), backend="triton").train()
     try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,8 +20,11 @@ from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, re
 from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
+from moe_layer.step.compiling import hidden_of
 from moe_layer.step.layers import Layers
 from moe_layer.step.recompute import class_forward
+
+_BORDERS = {"seq_idx", "cu_seq_lens_q"}  # in transformers' own terms
 
 
 def _collecting_forward(layer: nn.Module, *args: Any, moe_collects: tuple[str, ...], **kwargs: Any) -> Any:
@@ -88,6 +92,11 @@ class DecoderLayers(Layers):
             kwargs = {name: _with_starts(each, documents) for name, each in kwargs.items()}
             if self._parts[layer].mixers and not self.loops_over_documents:
                 kwargs |= _mixer_arguments(documents)
+        elif (mixers := self._parts[layer].mixers) and not self.loops_over_documents and not _BORDERS & kwargs.keys():
+            # Beside attention that cannot be packed, each sequence is one document.
+            settings += [(mixer, "forward", MethodType(packed_forward(type(mixer)), mixer)) for mixer in mixers]
+            hidden = hidden_of(args, kwargs)
+            kwargs["seq_idx"] = torch.arange(hidden.shape[1], device=hidden.device).repeat(len(hidden), 1)
         wanted = collected_outputs()
         keys = tuple(key for key in wanted if "hidden_states" not in key)  # those are recorded around the layer
         result, collected = super().run(layer, settings, args, kwargs | {"moe_collects": keys})

@@ -18,7 +18,8 @@ from tests.hf.test_architectures import UNSUPPORTED
 from tests.step import stand_ins
 
 NO_NEXT_TOKEN = ("diffusion_gemma", "openai_privacy_filter")
-NOT_COMPILED = {}  # the manual has the same list
+NOT_COMPILED = ("ergo", "jamba")  # the manual has the same list
+CHANGE_TOP_K_IN_PLACE = ("gemma4", "hunyuan_v1_moe", "qwen4_exp")  # which a checkpoint allows only once it is compiled
 RECURRENT = ("qwen3_5_moe", "nemotron_h", "kimi_linear", "lfm2_moe")
 
 
@@ -89,7 +90,8 @@ def test_a_layer_of_each_kind_is_traced_whole(architecture, monkeypatch):
     """As in the trainer, whose micro-batches keep their shape."""
     compile_with = torch.compile
     stand_ins.without_inductor(monkeypatch.setattr)
-    monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend="eager"))  # it traces, and no more
+    if architecture not in CHANGE_TOP_K_IN_PLACE:  # the others are only traced, in half the time
+        monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend="eager"))
     stock, inputs = stock_model(architecture), packed(rows=1) | {"use_cache": False}
     ours = hf.optimize(copy.deepcopy(stock), "most", compile=True)
     layers, said = fast_decoder_of(ours).layers, []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.cases import INTERPRETED, TORCH
+from tests.cases import needs_interpreter
 from tests.kernels.test_compiling import compiled_kernels
 from tests.ops.recurrent import cases
 from tests.tiers import slow_but
@@ -22,10 +22,15 @@ def assert_like_documents_alone(make, lengths, rows, dtype, device, backend):
     assert max(errors.values()) < TOLERANCE[dtype], errors
 
 
-@pytest.mark.parametrize("target", TORCH + INTERPRETED)
-@pytest.mark.parametrize("kind", slow_but(list(cases.SMALL), "delta", "kda", "mamba", "convolution"))
-def test_against_the_oracle(kind, target):
-    assert_like_documents_alone(cases.SMALL[kind], LENGTHS, 2, target.dtype, target.device, target.backend)
+@pytest.mark.parametrize("kind", cases.SMALL)
+def test_the_torch_twins(kind):
+    assert_like_documents_alone(cases.SMALL[kind], LENGTHS, 2, torch.float64, "cpu", "torch")
+
+
+@needs_interpreter
+@pytest.mark.parametrize("kind", slow_but(list(cases.SMALL), "delta", "convolution"))
+def test_the_kernels_in_the_interpreter(kind):
+    assert_like_documents_alone(cases.SMALL[kind], LENGTHS, 2, torch.float32, "cpu", "triton")
 
 
 @pytest.mark.gpu
