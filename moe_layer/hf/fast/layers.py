@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +93,7 @@ class DecoderLayers(Layers):
                 kwargs |= _mixer_arguments(documents)
         elif (mixers := self._parts[layer].mixers) and not self.loops_over_documents and not _BORDERS & kwargs.keys():
             # Beside attention that cannot be packed, each sequence is one document.
-            settings += [(mixer, "forward", MethodType(packed_forward(type(mixer)), mixer)) for mixer in mixers]
+            settings += [(mixer, "forward", packed_forward(mixer)) for mixer in mixers]
             hidden = hidden_of(args, kwargs)
             kwargs["seq_idx"] = torch.arange(hidden.shape[1], device=hidden.device).repeat(len(hidden), 1)
         wanted = collected_outputs()
@@ -114,7 +113,7 @@ class DecoderLayers(Layers):
     def _mixer_forward(self, mixer: nn.Module, documents: Documents) -> Any:
         if self.loops_over_documents:
             return restarting_at(mixer, documents)
-        return MethodType(packed_forward(type(mixer)), mixer)
+        return packed_forward(mixer)
 
     @functools.cached_property
     def _parts(self) -> dict[nn.Module, _Parts]:

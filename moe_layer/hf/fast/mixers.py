@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -105,10 +105,14 @@ def has_stand_ins(mixer: nn.Module, *, is_recurrent: bool) -> bool:
     return is_plain and bool(names & _CONVOLUTIONS.keys()) and (not is_recurrent or bool(names & _RECURRENCES.keys()))
 
 
+def packed_forward(mixer: nn.Module) -> Callable[..., Any]:
+    """Takes the mixer's usual arguments, and each token's position in its document as `seq_idx`."""
+    return MethodType(_with_stand_ins(type(mixer).forward), mixer)
+
+
 @functools.cache
-def packed_forward(mixer_class: type[nn.Module]) -> Callable[..., Any]:
-    """Takes the mixer, its usual arguments, and each token's position in its document as `seq_idx`."""
-    stock = inspect.unwrap(mixer_class.forward)
+def _with_stand_ins(decorated: Callable[..., Any]) -> Callable[..., Any]:
+    stock = inspect.unwrap(decorated)
     # Given the module's name, the compiler would look the functions up there.
     names = {name: value for name, value in stock.__globals__.items() if name != "__name__"} | _STAND_INS
     copy = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)

@@ -59,9 +59,9 @@ def connect_router(block: nn.Module, experts: Any) -> None:
         if balances_global_batch(config):
             zeros = torch.zeros(config.num_experts, dtype=torch.int64, device=experts.down_proj.device)
             source.register_buffer("global_load", zeros)
-    if config.bias_update_rate > 0:
-        experts.bias_place = _bias_of(block, config)
-        setattr(*experts.bias_place, getattr(*experts.bias_place).float())
+    if config.bias_update_rate > 0 and (place := _bias_of(block, config)) is not None:
+        experts.bias_place = place
+        setattr(place.module, place.buffer_name, getattr(*place).float())
 
 
 def _router_of(block: nn.Module) -> nn.Module | None:

@@ -24,6 +24,9 @@ def evenly_strided(x: Tensor) -> Tensor:
 class Recurrence:
     """The inputs, and what each chunk can compute of them without its state."""
 
+    scanned: tuple[Tensor, ...]  # the scans' queries, and their keys for reading and for writing
+    channel_decays: Tensor | None
+
     def __init__(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, position_ids: Tensor, delta: bool
     ) -> None:
@@ -70,20 +73,18 @@ class Recurrence:
             (S, *self.strides, self.v.stride(1), heads, self.group, shared),
             (K, V, _whole(K), self._block("pair_gradients", V)),
         )
-        if self.is_per_channel:
-            kernel, particular = (
-                per_channel.moe_recurrent_channel_gradients,
-                (self.log2_decays, S, *self.strides, heads, self.group),
-            )
-        else:
-            kernel, particular = gradients.moe_recurrent_key_gradients, (S, *self.strides, heads, self.group, shared)
         self._launch(
             name,
-            kernel,
+            per_channel.moe_recurrent_channel_gradients
+            if self.is_per_channel
+            else gradients.moe_recurrent_key_gradients,
             (teams * blocks, self.chunks),
             (self.q, self.k, self.position_ids, self.factors, written, states, dout, dwrites, dstates),
             (dscores, doverlaps, dq, dk, dlog_decay, dstrength),
-            (*particular, K, V, block_k, _whole(V)),
+            (self.log2_decays,) if self.is_per_channel else (),
+            (S, *self.strides, heads, self.group),
+            () if self.is_per_channel else (shared,),
+            (K, V, block_k, _whole(V)),
         )
         if shared != self.group:
             dq, dk = (each.unflatten(2, (self.k.shape[2], -1)).sum(3) for each in (dq, dk))
@@ -100,8 +101,8 @@ class Recurrence:
 
     def _prepare_per_channel(self, log_decay: Tensor, strength: Tensor) -> None:
         self.log2_decays = self._for_cells(_CHUNK, self.K, dtype=torch.float32)
-        self.channel_decays: Tensor | None = self._for_cells(self.K, dtype=torch.float32)
-        self.scanned: tuple[Tensor, ...] = tuple(self.k.new_empty(log_decay.shape) for _ in range(3))
+        self.channel_decays = self._for_cells(self.K, dtype=torch.float32)
+        self.scanned = tuple(self.k.new_empty(log_decay.shape) for _ in range(3))
         block = self._block("channel_decays", self.K)
         self._launch(
             "channel_decays",
