@@ -1,6 +1,10 @@
 # @package _global_
 # The language model of Gemma 4 26B-A4B, to pretrain. Set data.tokenizer.
 # For its trained weights use model=google/gemma-4-26B-A4B.
+defaults:
+  - /moe/load_loss
+  - _self_
+
 model:
   architecture: gemma4_text
   config:

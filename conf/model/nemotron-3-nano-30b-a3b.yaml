@@ -1,6 +1,10 @@
 # @package _global_
 # Nemotron 3 Nano's architecture, to pretrain. Set data.tokenizer.
 # For its trained weights use model=nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16.
+defaults:
+  - /moe/loss_free
+  - _self_
+
 model:
   architecture: nemotron_h
   config:

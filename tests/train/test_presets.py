@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from moe_layer.cli import main
-from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.experts import routed_experts
 from moe_layer.train.data import DataConfig, load_tokenizer
 from moe_layer.train.models.source import new_model
@@ -44,8 +43,7 @@ def test_a_preset_has_its_size_and_balances_its_experts(preset):
     model = new_model(parse([f"model={preset}"]).config, load_tokenizer(DataConfig())).build()
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 3) == BILLIONS[preset]
     for _, experts in routed_experts(model):
-        keeps_its_own_router = isinstance(experts, AdoptedExperts)  # which nothing can balance
-        assert keeps_its_own_router or experts.config.aux_loss_weight or experts.config.bias_update_rate
+        assert experts.config.aux_loss_weight or experts.config.bias_update_rate
 
 
 @pytest.mark.slow

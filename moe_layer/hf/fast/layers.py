@@ -46,6 +46,7 @@ class _Parts(NamedTuple):
     attention_settings: list[Assignment]
     with_moe_config: list[Any]
     mixers: list[nn.Module]
+    without_unread_keys: list[Assignment]
 
 
 class DecoderLayers(Layers):
@@ -85,6 +86,8 @@ class DecoderLayers(Layers):
     def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
         settings = settings + self._own_checkpointing([layer])
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
+        if not kwargs.get("return_shared_kv_states"):
+            settings += self._parts[layer].without_unread_keys
         if (documents := self.documents) is not None:
             settings += self._packed_settings(layer, documents)
             args = tuple(_with_starts(each, documents) for each in args)
@@ -104,7 +107,7 @@ class DecoderLayers(Layers):
         return result
 
     def _packed_settings(self, layer: nn.Module, documents: Documents) -> list[Assignment]:
-        attention, moe_parts, mixers = self._parts[layer]
+        attention, moe_parts, mixers, _ = self._parts[layer]
         settings = [*attention, *((mixer, "forward", self._mixer_forward(mixer, documents)) for mixer in mixers)]
         if not documents.reads_padding:
             settings += [(part, "config", _skipping_padding(part.config)) for part in moe_parts]
@@ -115,6 +118,13 @@ class DecoderLayers(Layers):
             return restarting_at(mixer, documents)
         return packed_forward(mixer)
 
+    def _without_unread_keys(self, layer: nn.Module) -> list[Assignment]:
+        """Gemma's last layers leave their keys for later ones, also if there are none, and would compile apart."""
+        storing = [part for part in layer.modules() if getattr(part, "store_full_length_kv", False)]
+        if storing and any(getattr(part, "is_kv_shared_layer", False) for part in self.model.modules()):
+            return []
+        return [(part, "store_full_length_kv", False) for part in storing]
+
     @functools.cached_property
     def _parts(self) -> dict[nn.Module, _Parts]:
         return {
@@ -122,6 +132,7 @@ class DecoderLayers(Layers):
                 packed_attention_settings(layer),
                 [part for part in layer.modules() if isinstance(vars(part).get("config"), MoEConfig)],
                 [child for child in layer.children() if child in self.mixers],
+                self._without_unread_keys(layer),
             )
             for layer in self.blocks
         }

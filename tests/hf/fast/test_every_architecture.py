@@ -15,6 +15,7 @@ from tests.hf import tiny as small
 from tests.hf.architectures import installed, tiny
 from tests.hf.fast.test_optimize import DOCUMENTS, packed, padded
 from tests.hf.test_architectures import UNSUPPORTED
+from tests.oracle import relative_error
 from tests.step import stand_ins
 
 NO_NEXT_TOKEN = ("diffusion_gemma", "openai_privacy_filter")
@@ -69,7 +70,7 @@ def test_padded_and_packed_batches_give_what_stock_gives(architecture):
     assert_like_stock(ours, stock)
 
 
-@pytest.mark.parametrize("architecture", architectures(RECURRENT))
+@pytest.mark.parametrize("architecture", architectures((*RECURRENT, "gemma4")))
 def test_each_kind_of_layer_is_compiled_once_and_replayed(architecture, monkeypatch, caplog):
     graphs, events = stand_ins.without_inductor(monkeypatch.setattr), stand_ins.graphs_on_host(monkeypatch.setattr)
     stock = stock_model(architecture)
@@ -79,7 +80,9 @@ def test_each_kind_of_layer_is_compiled_once_and_replayed(architecture, monkeypa
         small.assert_match(*(step(model, model(**inputs).loss) for model in (ours, stock)), 1e-4)
         compiled.append(graphs())
     layers = fast_decoder_of(ours).layers
-    kinds = {tuple(type(module).__name__ for module in layer.modules()) for layer in layers.blocks}
+    kinds = {
+        tuple((type(part), getattr(part, "layer_type", None)) for part in layer.modules()) for layer in layers.blocks
+    }
     assert layers.compiles_whole, caplog.text
     assert compiled == [len(kinds)] * 3
     assert events.count("replay") == 2 * len(layers.blocks)
@@ -100,3 +103,19 @@ def test_a_layer_of_each_kind_is_traced_whole(architecture, monkeypatch):
     got = step(ours, ours(**inputs, moe_mask=torch.ones_like(inputs["input_ids"])).loss)
     small.assert_match(got, step(stock, stock(**inputs).loss), 1e-4)
     assert (layers.compiles_whole and not layers.loops_over_documents) == (architecture not in NOT_COMPILED), said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", RECURRENT)
+def test_recurrent_layers_in_graphs_are_as_exact_as_stock_in_bf16(architecture, caplog):
+    exact = stock_model(architecture).cuda()
+    rounded = copy.deepcopy(exact).bfloat16()
+    ours = hf.optimize(copy.deepcopy(rounded), "all")
+    for lengths in [(100, 20), (128, 128), (60, 5)]:
+        inputs = {name: value.cuda() for name, value in padded(lengths=lengths).items()} | {"use_cache": False}
+        got, bound, want = (step(model, model(**inputs).loss)["gradients"] for model in (ours, rounded, exact))
+        # In bf16 some tokens go to other experts, whatever computes them.
+        assert relative_error(got, want) < max(0.1, 2 * relative_error(bound, want))
+    layers = fast_decoder_of(ours).layers
+    assert layers.compiles_whole, caplog.text
+    assert layers.graphs[0].reserved_bytes > 0
