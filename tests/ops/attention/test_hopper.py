@@ -46,7 +46,9 @@ def _nothing_falls_back(monkeypatch):
         monkeypatch.setattr(softmax, name, SimpleNamespace())
 
 
-@pytest.mark.parametrize("name", CASES if GPU else slow_but(CASES, "grouped", "sinks in a window", "wide", "one token"))
+@pytest.mark.parametrize(
+    "name", CASES if GPU else slow_but(CASES, "grouped", "sinks in a window", "latent", "one token")
+)
 def test_against_the_oracle(name):
     case, rows = CASES[name]
     case.check(rows, DTYPE, TOLERANCE, DEVICE)
