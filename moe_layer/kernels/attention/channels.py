@@ -17,7 +17,7 @@ def new_channel(descriptors, STAGES: gl.constexpr, BLOCKS: gl.constexpr = 1):
     """Each stage holds so many BLOCKS of each descriptor, and both consumers release it."""
     buffers = ()
     for i in gl.static_range(len(descriptors)):
-        buffers += (new_blocks(descriptors[i], STAGES * BLOCKS),)
+        buffers += (new_blocks(descriptors[i], STAGES * BLOCKS),)  # type: ignore[assignment]
     return Channel(buffers, new_barriers(STAGES, len(descriptors)), new_barriers(STAGES, 2))
 
 

@@ -43,7 +43,7 @@ def forward_kernel(query, key, value, out, lse, starts, sinks, counter, scale, B
             (stream, (feed, feed.value, value, S, PLAN)),
         ],
         [4, 1, 1, 1],
-        [PLAN.registers, 504 - 2 * PLAN.registers, 504 - 2 * PLAN.registers, 504 - 2 * PLAN.registers],
+        [232, 40, 40, 40],
     )
     close_feed(feed)
 

@@ -50,7 +50,7 @@ def key_value_grad_kernel(
             (produce, (feed, own, streamed, ends, order, counter, B, S, PLAN)),
         ],
         [4, 1],
-        [PLAN.registers, 504 - 2 * PLAN.registers],
+        [232, 40],
     )
     close_feed(feed)
 

@@ -40,7 +40,6 @@ class Tuning(NamedTuple):
     block: int  # rows that stream past the tile in each step
     stages: tuple[int, int, int]  # of each channel, in the order of the kernel's `Feed`
     staging: int  # subtiles that a consumer can store at once
-    registers: int = 232
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,6 @@ class Plan:
     block: int
     stages: tuple[int, int, int]
     staging: int
-    registers: int
 
     @property
     def packs(self) -> int:
@@ -69,7 +67,7 @@ class Plan:
         return QUERY_ROWS // self.pack
 
 
-# By kernel, and by the padded width of the wider head: the quickest on an H100.
+# By kernel, and by the padded width of the wider head. From 128 on, they fill an H100's shared memory.
 TUNINGS = {
     "attention": {
         64: Tuning(128, (2, 4, 4), 1),

@@ -37,7 +37,7 @@ def query_grad_kernel(query, key, value, dout, dq, out, lse, delta, starts, coun
             (stream, (feed, feed.value, value, S, PLAN)),
         ],
         [4, 1, 1, 1],
-        [PLAN.registers, 504 - 2 * PLAN.registers, 504 - 2 * PLAN.registers, 504 - 2 * PLAN.registers],
+        [232, 40, 40, 40],
     )
     close_feed(feed)
 

@@ -31,7 +31,7 @@ def row_numbers(PLAN: gl.constexpr):
 def start_scores(own, block, PLAN: gl.constexpr):
     """Starts own @ block.T.
 
-    `own` must stay in shared memory, though registers would be up to 5% quicker: ptxas 12.8 can overwrite an operand in
+    `own` must stay in shared memory, though registers would be a little quicker: ptxas 12.8 can overwrite an operand in
     registers that a later round of the loop still needs.
     """
     WIDTH: gl.constexpr = own.shape[-1]

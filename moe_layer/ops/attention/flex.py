@@ -13,11 +13,7 @@ from moe_layer.core.tracing import mark_dynamic
 
 BLOCK = 128
 _NARROWEST_HEAD = 16  # that Triton can multiply
-
-
-def _tiles(rows: int, columns: int, stages: int, backward: int, warps: int = 4) -> dict[str, int]:
-    forward = {"fwd_BLOCK_M": rows, "fwd_BLOCK_N": columns, "fwd_num_stages": stages, "num_warps": warps}
-    return forward | {f"bwd_BLOCK_{side}": backward for side in ("M1", "N1", "M2", "N2")} | {"bwd_num_stages": 1}
+_BACKWARD_BLOCKS = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
 
 def attend(
@@ -25,15 +21,10 @@ def attend(
 ) -> Tensor:
     if torch.compiler.is_compiling():
         return _attend(query, key, value, starts, scale, sinks, softcap)
-    query, key, value, starts = (
-        _any_length(query, 2),
-        _any_length(key, 2),
-        _any_length(value, 2),
-        _any_length(starts, 1),
-    )
+    query, key, value = (_any_length(x, 2) for x in (query, key, value))
     # Each kind of head, and evaluation, is a graph of its own, and uncompiled flex attention would build all scores.
     with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
-        return _compiled()(query, key, value, starts, scale, sinks, softcap)
+        return _compiled()(query, key, value, _any_length(starts, 1), scale, sinks, softcap)
 
 
 def _any_length(x: Tensor, axis: int) -> Tensor:
@@ -120,9 +111,11 @@ def _kernel_options(query: Tensor, value: Tensor) -> Any:
     """torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory."""
     options: dict[str, Any] = {"BACKEND": "TRITON"}  # short rows would get the kernel for decoding
     width = max(query.shape[-1], value.shape[-1])
-    if width > 256:
-        roomy = is_hopper(query.device) and query.itemsize == 2
-        options.update(_tiles(64, 32, 2, backward=32, warps=8) if roomy else _tiles(16, 16, 1, backward=16))
+    if width > 256 and is_hopper(query.device) and query.itemsize == 2:
+        options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2, num_warps=8)
+        options.update(dict.fromkeys(_BACKWARD_BLOCKS, 32), bwd_num_stages=1)
+    elif width > 256:
+        options.update(dict.fromkeys(("fwd_BLOCK_M", "fwd_BLOCK_N", *_BACKWARD_BLOCKS), 16), num_stages=1, num_warps=4)
     elif query.dtype == torch.float32:
         options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
     elif width > 128 and query.shape[-1] != 256:
