@@ -32,27 +32,29 @@ class Budget:
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         self._activations = _activations(blocks, hidden, compiled)
-        self._room = usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device) - _MARGIN
+        self._room = _usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device)
 
     def least_recompute(self, tokens: int, other_bytes: int) -> str:
-        """`other_bytes` is what the pass needs outside the layers, mostly for its loss."""
-        return next((level for level in LEVELS if self.fits(level, tokens, other_bytes)), LEVELS[-1])
+        """`other_bytes` is what the pass needs outside the layers, mostly for its loss, before their backward."""
 
-    def fits(self, level: str, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
-        """Whether the layers need at most that share of the room which the rest of the pass leaves."""
-        return self._need(level, tokens) <= share * (self._room - other_bytes)
+        def need(level: str) -> float:
+            kept, in_backward = self._activations.kept(level, tokens), self._activations.in_backward(level, tokens)
+            return (1 + UNUSED) * (kept + max(in_backward, other_bytes)) + self._activations.holes(tokens)
 
-    def _need(self, level: str, tokens: int) -> float:
+        return next((level for level in LEVELS if need(level) <= self._room), LEVELS[-1])
+
+    def fits_graphs(self, level: str, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
+        """Whether the layers' graphs need at most that share of the room. The loss cannot borrow their memory."""
         activations = self._activations
         passing = activations.kept(level, tokens) + activations.in_backward(level, tokens)
-        return (1 + 2 * UNUSED) * passing + activations.holes(tokens)
+        return (1 + 2 * UNUSED) * passing + activations.holes(tokens) <= share * (self._room - other_bytes)
 
 
-def usable_bytes(device: torch.device) -> int:
+def _usable_bytes(device: torch.device) -> int:
     """What could be allocated now, counting what the allocator and CUDA graphs could give back."""
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return min(free + torch.cuda.memory_reserved(device) - _MARGIN, allowed) - torch.cuda.memory_allocated(device)
 
 
 def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) -> Activations:

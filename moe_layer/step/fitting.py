@@ -26,7 +26,7 @@ class Fitting:
 
     def has_room(self, level: str, tokens: int, other_bytes: int, *, share: float) -> bool:
         """Whether graphs for so many tokens would take at most that share of the room."""
-        return self._budget is not None and self._budget.fits(level, tokens, other_bytes, share=share)
+        return self._budget is not None and self._budget.fits_graphs(level, tokens, other_bytes, share=share)
 
     def start_again(self) -> None:
         self._largest = (0, 0)

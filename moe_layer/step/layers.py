@@ -26,6 +26,7 @@ from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
 from moe_layer.parallel.dispatch.traffic import meter_of
 from moe_layer.parallel.groups import gather_with_block
 from moe_layer.parallel.placement import is_split
+from moe_layer.step.adapters import adapter_settings
 from moe_layer.step.agreement import agreement_of
 from moe_layer.step.budget import Budget
 from moe_layer.step.compiling import compiled, compiled_part, hidden_of, shareable_arguments
@@ -149,6 +150,7 @@ class Layers:
             block: [router.state for _, router in load_counters(block) if router.config.has_aux_loss]
             for block in self.blocks
         }
+        self._adapters = {block: adapter_settings(block) for block in self.blocks}
         self._own_graphs = LayerGraphs(meter_of(model))
         self.graphs.append(self._own_graphs)
         self._stored = {parameter for block in self.blocks for parameter in block.parameters()}
@@ -206,6 +208,7 @@ class Layers:
         assert current is not None
         if current.level is None:
             self._begin(current, hidden_of(args, kwargs))
+        settings = settings + self._adapters[layer]
         if current.compiled:
             try:
                 with assigned(settings):

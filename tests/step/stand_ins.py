@@ -54,7 +54,7 @@ def graphs_on_host(set_attribute):
     set_attribute(
         layers,
         "Budget",
-        lambda *_, **__: SimpleNamespace(fits=lambda *_, **__: True, least_recompute=lambda *_: "none"),
+        lambda *_, **__: SimpleNamespace(fits_graphs=lambda *_, **__: True, least_recompute=lambda *_: "none"),
     )
     set_attribute(layers.Layers, "_measures_memory", lambda *_: True)
     set_attribute(layer_graphs.LayerGraphs, "new_pool", lambda *_: PoolOnHost(events))

@@ -11,6 +11,7 @@ import transformers
 
 from moe_layer.bench.interfaces.base import Job, profiled
 from moe_layer.metrics.record import Record
+from moe_layer.parallel.placement import local_tensor
 from moe_layer.train.data import load_tokenizer
 
 
@@ -30,13 +31,13 @@ class UnderTrainer:
             "gradient_accumulation_steps": train.global_batch_size // (job.world.size * train.micro_batch_size),
             "bf16": train.precision == "bf16",
             "use_cpu": job.world.device.type == "cpu",
-            "logging_steps": 1,
+            "logging_strategy": "no",  # a log waits for the GPU, and by default one step in 10 or 500 has one
             "max_steps": steps,
         }
-        self.model, self._profiling = job.users_model(), _Profiling()
+        self.model, self._watching = job.users_model(), _Watching()
         self._trainer = self._build(job, settings | {"report_to": [], "save_strategy": "no", "disable_tqdm": True})
         self._trainer.remove_callback(transformers.PrinterCallback)
-        self._trainer.add_callback(self._profiling)
+        self._trainer.add_callback(self._watching)
         # Unlike NCCL's, the gather of the backend that sends nothing is seen by autograd.
         self._trainer.accelerator.gather = torch.no_grad()(self._trainer.accelerator.gather)
 
@@ -51,9 +52,10 @@ class UnderTrainer:
         return transformers.Trainer(self.model, arguments, train_dataset=sequences * settings["max_steps"])
 
     def advance(self, steps: int, trace: Path | None = None) -> list[Record]:
-        self._trainer.args.max_steps, self._profiling.trace = steps, trace
+        self._trainer.args.max_steps, self._watching.trace = steps, trace
+        self._watching.trainer = self._trainer
         self._trainer.train()
-        return [record for record in self._trainer.state.log_history if "tokens_per_s_per_gpu" in record]
+        return self._watching.records
 
     def release_graphs(self) -> None:
         pass  # the end of `train` has
@@ -81,9 +83,13 @@ class UnderTrl(UnderTrainer):
         return trainer
 
 
-class _Profiling(transformers.TrainerCallback):
+class _Watching(transformers.TrainerCallback):
+    """Profiles the last step, and keeps the records of all."""
+
     def __init__(self) -> None:
         self.trace: Path | None = None
+        self.trainer: Any = None
+        self.records: list[Record] = []
         self._open = ExitStack()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -92,3 +98,11 @@ class _Profiling(transformers.TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._open.close()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        """The only log is the last. `Trainer` skips no step, so a gradient that was not finite is in the weights."""
+        metrics = self.trainer.moe_metrics
+        metrics.meter.flush()
+        trained = (local_tensor(each) for each in self.trainer.model.parameters() if each.requires_grad)
+        is_finite = all(each.isfinite().all() for each in trained)
+        self.records = [record | {"skipped": not is_finite} for record in metrics.records]

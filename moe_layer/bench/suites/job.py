@@ -206,7 +206,7 @@ def _conditions(config: Config, world: World, args: argparse.Namespace, is_alone
 
 def _speed(records: list[Record]) -> dict[str, float]:
     """Only rank 0 has records."""
-    if any(record.get("skipped") or not math.isfinite(record["grad_norm"]) for record in records):
+    if any(record.get("skipped") or not math.isfinite(record.get("grad_norm", 0)) for record in records):
         raise JobError("the gradient was not finite, so a step was skipped and its time would mislead")
     keys = ("tokens_per_s_per_gpu", "mfu", "time/step_ms", "time/optimizer_ms", "comm/exposed_ms")
     return {key: statistics.median(record[key] for record in records) for key in keys if records and key in records[0]}

@@ -22,7 +22,7 @@ class MetricsCallback(TrainerCallback):
     """Measures each step without making it wait, and sums up the steps since the last log."""
 
     def __init__(self) -> None:
-        self._records: list[dict[str, float]] = []
+        self.records: list[dict[str, float]] = []  # of the steps since the last log
         self._until_next_step, self._until_end = ExitStack(), ExitStack()
         self.meter: StepMeter | None = None
 
@@ -30,7 +30,7 @@ class MetricsCallback(TrainerCallback):
         self.close()
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else next(model.parameters()).dtype
         self.meter = StepMeter(
-            model, lambda record: self._records.append(scalars(record)), device=args.device, dtype=dtype
+            model, lambda record: self.records.append(scalars(record)), device=args.device, dtype=dtype
         )
         self._counts_tokens = obstacle_to_optimizing(model) is None
         if self._counts_tokens:
@@ -61,14 +61,14 @@ class MetricsCallback(TrainerCallback):
     def close(self) -> None:
         self._until_next_step.close()
         self._until_end.close()
-        self.meter, self._records = None, []
+        self.meter, self.records = None, []
 
     def add_to(self, logs: dict[str, Any], reports_to_wandb: bool) -> None:
         """Call it on every rank. The log gets the model's figures, and wandb those of each layer too."""
         summary: dict[str, float] = {}
         if self.meter is not None and "loss" in logs:
             self.meter.flush()
-            summary, self._records = _summary(self._records), []
+            summary, self.records = _summary(self.records), []
         logs |= {name: value for name, value in summary.items() if name in _SHOWN or name.startswith("routing/")}
         wandb = sys.modules.get("wandb")
         if reports_to_wandb and wandb is not None and wandb.run is not None:

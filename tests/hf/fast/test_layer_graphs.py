@@ -70,6 +70,24 @@ def test_changing_lengths_cost_one_compilation_and_give_the_eager_results(machin
     assert "moe_layer" not in caplog.text
 
 
+def test_fp32_adapters_on_a_bf16_model_compute_as_under_autocast(machine):
+    eager = hf.swap(tiny.build("qwen3_moe", num_hidden_layers=2)).to(machine.device, torch.bfloat16).train()
+    add_lora(eager, 4, modules=["self_attn"])
+    for parameter in filter(lambda each: each.requires_grad, eager.parameters()):
+        assert parameter.dtype == torch.float32
+        torch.nn.init.normal_(parameter, std=0.05)
+    fast, inputs = hf.optimize(copy.deepcopy(eager), "experts", compile=True), batch_on(machine.device, (100, 20))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast(**inputs).loss.backward()
+    with torch.autocast(machine.device):
+        eager(**inputs).loss.backward()
+    of_rank = [each for each in profile.events() if each.name == "aten::mm" and 4 in sum(each.input_shapes[:2], [])]
+    assert {dtype for each in of_rank for dtype in each.input_dtypes[:2]} - {""} == {"c10::BFloat16"}
+    got, want = (torch.cat([*map(torch.flatten, tiny.gradients(model).values())]) for model in (fast, eager))
+    assert (got - want).norm() < 0.1 * want.norm()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
 @slow_on_a_cpu
 def test_any_order_of_forwards_and_backwards_and_any_change_in_python(machine):
     fast, eager = models(machine.device, "none", lora=True)
