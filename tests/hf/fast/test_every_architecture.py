@@ -57,7 +57,9 @@ def assert_like_stock(ours, stock):
         inputs = padded(side) | {"use_cache": False}
         # Padding ahead of a sequence attends to nothing, and eager attention then gives it a mean of everything.
         inputs["labels"][:, 1:][inputs["attention_mask"][:, :-1] == 0] = -100
-        small.assert_match(*(step(model, model(**inputs).loss) for model in (ours, stock)), 1e-4)
+        want = step(stock, stock(**inputs).loss)
+        if side == "right" or want["loss"].isfinite():  # in transformers 5.17 Qwen4's is NaN after left padding
+            small.assert_match(step(ours, ours(**inputs).loss), want, 1e-4)
     if obstacle_to_packing(fast_decoder_of(ours).layers.model) is None:
         inputs = packed()
         small.assert_match(step(ours, ours(**inputs).loss), step(stock, one_by_one(stock, inputs)), 1e-4)
