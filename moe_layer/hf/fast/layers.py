@@ -118,6 +118,10 @@ class DecoderLayers(Layers):
             return restarting_at(mixer, documents)
         return packed_forward(mixer)
 
+    def _compiled_parts(self, current: Any, layer: nn.Module) -> list[Assignment]:
+        """A compiled part runs its class's own `forward`, in which a mixer would not restart."""
+        return [each for each in super()._compiled_parts(current, layer) if each[0] not in self.mixers]
+
     def _without_unread_keys(self, layer: nn.Module) -> list[Assignment]:
         """Gemma's last layers leave their keys for later ones, also if there are none, and would compile apart."""
         storing = [part for part in layer.modules() if getattr(part, "store_full_length_kv", False)]

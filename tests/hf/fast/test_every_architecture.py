@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from moe_layer import hf
 from moe_layer.hf.fast.optimizing import fast_decoder_of
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
+from moe_layer.step.recompute import class_forward
 from tests.hf import tiny as small
 from tests.hf.architectures import installed, tiny
 from tests.hf.fast.test_optimize import DOCUMENTS, packed, padded
@@ -121,3 +122,14 @@ def test_recurrent_layers_in_graphs_are_as_exact_as_stock_in_bf16(architecture, 
     layers = fast_decoder_of(ours).layers
     assert layers.compiles_whole, caplog.text
     assert layers.graphs[0].reserved_bytes > 0
+
+
+def test_mixers_keep_their_borders_where_only_the_parts_of_a_layer_are_compiled(monkeypatch):
+    """As under counted dispatch."""
+    monkeypatch.setattr("moe_layer.step.layers.compiled_part", lambda: class_forward)
+    stock, inputs = stock_model("lfm2_moe"), packed()
+    ours = hf.optimize(copy.deepcopy(stock), compile=True)
+    layers = fast_decoder_of(ours).layers
+    layers.prepare()
+    layers.waits_for_host = True
+    small.assert_match(step(ours, ours(**inputs).loss), step(stock, one_by_one(stock, inputs)), 1e-4)
