@@ -1,6 +1,6 @@
 """What happens to a routing whoever chose it: the padding mask, the capacity, its loads and its balancing losses."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,14 @@ class Scored(NamedTuple):
     aux_loss: Tensor | None
 
 
+class SequenceSharers(Protocol):
+    """The ranks that each hold a run of the same sequences."""
+
+    size: int
+
+    def sum(self, x: Tensor) -> Tensor: ...
+
+
 def balances_global_batch(config: MoEConfig) -> bool:
     return config.aux_loss_weight > 0 and config.aux_loss_scope == "global_batch"
 
@@ -37,6 +45,7 @@ class LoadCounter(nn.Module):
     global_load: Tensor | None  # [E], int64: the last step's loads over all ranks, for global-batch balancing
     recording: list[Tensor] | None = None  # within `record_routing`
     replayed: Tensor | None = None  # within `replay_routing`
+    context_ranks: SequenceSharers | None = None  # while the layer sees only this rank's run of each sequence
 
     @property
     def counting_device(self) -> torch.device:
@@ -67,6 +76,8 @@ class LoadCounter(nn.Module):
         load = choice.load
         if self.global_load is not None:
             load = torch.where(self.global_load.sum() > 0, self.global_load, 1)  # even, before the first step
+        elif self.context_ranks is not None:
+            load = self.context_ranks.sum(load)
         share = load.to(choice.probability.dtype) / load.sum(-1, keepdim=True).clamp(min=1)
         return self.config.num_experts * (share * choice.probability).sum()
 
@@ -87,7 +98,12 @@ class LoadCounter(nn.Module):
         if scored is None:
             load = count_pairs(ids if mask is None else torch.where(mask[:, None], ids, -1), config.num_experts)
             scored = Scored(load, torch.zeros(3, dtype=torch.float32, device=ids.device), None)
-        aux_loss = None if scored.aux_loss is None else scored.aux_loss / tokens.clamp(min=1)
+        aux_loss = None if scored.aux_loss is None else scored.aux_loss / self._tokens_of_the_mean(tokens)
         counts = torch.cat([scored.load.sum(0), tokens[None], dropped[None]])
         weights = record(self.state, routing.weights, aux_loss, Totals(counts, scored.sums))
         return Routing(routing.expert_ids, weights, max_pairs=routing.max_pairs)
+
+    def _tokens_of_the_mean(self, tokens: Tensor) -> Tensor:
+        """Gradients are averaged over the ranks that share a sequence, so each divides by their mean count."""
+        ranks = self.context_ranks
+        return tokens.clamp(min=1) if ranks is None else ranks.sum(tokens).clamp(min=1) / ranks.size

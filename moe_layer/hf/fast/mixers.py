@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
@@ -20,11 +21,13 @@ from transformers.activations import ACT2FN
 from moe_layer.core.checks import require
 from moe_layer.ops.recurrent.convolution import causal_convolution
 from moe_layer.ops.recurrent.recurrence import gated_delta_rule, state_space_scan
+from moe_layer.parallel.context import ContextRanks
 
 
 class _Packing(NamedTuple):
-    position_ids: Tensor
+    position_ids: Tensor  # of the whole sequence
     key_heads: int | None  # where the mixer may have repeated them, once for each value head
+    ranks: ContextRanks | None  # that split the sequence
 
 
 def _convolution(
@@ -32,8 +35,20 @@ def _convolution(
 ) -> Tensor:
     """x is [B, channels, S]."""
     silu = activation in ("silu", "swish")
-    y = causal_convolution(x.transpose(1, 2), weight, bias, seq_idx.position_ids, silu=silu).transpose(1, 2)
+    convolve = causal_convolution if seq_idx.ranks is None else functools.partial(_convolution_of_run, seq_idx.ranks)
+    y = convolve(x.transpose(1, 2), weight, bias, seq_idx.position_ids, silu=silu).transpose(1, 2)
     return y if silu or activation is None else ACT2FN[activation](y)
+
+
+def _convolution_of_run(
+    ranks: ContextRanks, x: Tensor, weight: Tensor, bias: Tensor | None, position_ids: Tensor, *, silu: bool
+) -> Tensor:
+    """A run's first tokens see the last ones of the rank before, as far as their positions allow."""
+    reach, own = weight.shape[1] - 1, position_ids.reshape(len(x), ranks.size, x.shape[1])[:, ranks.rank]
+    x = torch.cat([ranks.preceding(x, reach), x], 1)
+    # The kernel forgets what precedes a position of 0, so the borrowed tokens count as one document.
+    positions = torch.cat([torch.arange(reach, device=x.device).expand(len(x), -1), own], 1)
+    return causal_convolution(x, weight, bias, positions, silu=silu)[:, reach:]
 
 
 def _convolution_of_module(
@@ -55,7 +70,12 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     require(use_qk_l2norm_in_kernel, "use_qk_l2norm_in_kernel", "True on the fast path", False)
     repeats = 1 if seq_idx.key_heads is None else q.shape[2] // seq_idx.key_heads
-    return gated_delta_rule(q[:, :, ::repeats], k[:, :, ::repeats], v, g, beta, seq_idx.position_ids), None
+    q, k, ranks = q[:, :, ::repeats], k[:, :, ::repeats], seq_idx.ranks
+    if ranks is None:
+        return gated_delta_rule(q, k, v, g, beta, seq_idx.position_ids), None
+    ranks.require_divides(v.shape[2])
+    (q, k, v), (g, beta) = ranks.to_heads(q, k, v), ranks.to_heads(g, beta)
+    return ranks.to_tokens(gated_delta_rule(q, k, v, g, beta, seq_idx.position_ids)), None
 
 
 def _mamba2(
@@ -72,7 +92,16 @@ def _mamba2(
     **_: Any,
 ) -> Tensor:
     dt = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
-    return state_space_scan(x, dt, A, B, C, seq_idx.position_ids).float() + D[:, None] * x.float()
+    scan = state_space_scan if seq_idx.ranks is None else functools.partial(_scan_of_run, seq_idx.ranks)
+    return scan(x, dt, A, B, C, seq_idx.position_ids).float() + D[:, None] * x.float()
+
+
+def _scan_of_run(
+    ranks: ContextRanks, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, position_ids: Tensor
+) -> Tensor:
+    ranks.require_divides(x.shape[2])
+    (x, B, C), (dt,) = ranks.to_heads(x, B, C), ranks.to_heads(dt)
+    return ranks.to_tokens(state_space_scan(x, dt, ranks.own_heads(A), B, C, position_ids))
 
 
 def _mamba2_of_module(
@@ -119,6 +148,8 @@ def _with_stand_ins(decorated: Callable[..., Any]) -> Callable[..., Any]:
     copy.__kwdefaults__ = stock.__kwdefaults__
 
     def forward(mixer: nn.Module, *args: Any, seq_idx: Tensor, **kwargs: Any) -> Any:
-        return copy(mixer, *args, seq_idx=_Packing(seq_idx, getattr(mixer, "num_k_heads", None)), **kwargs)
+        ranks = getattr(mixer, "context_ranks", None)
+        positions = seq_idx if ranks is None else seq_idx.flatten(1)
+        return copy(mixer, *args, seq_idx=_Packing(positions, getattr(mixer, "num_k_heads", None), ranks), **kwargs)
 
     return forward
