@@ -89,6 +89,18 @@ def test_whatever_happens_to_one_rank_ends_the_others_with_one_line_that_names_i
     assert FAULTS[fault][1] in line
 
 
+def job_whose_ranks_all_wait_in_a_replay():
+    with Launch().join("cpu", timedelta(seconds=TIMEOUT), timedelta(hours=6)) as world:
+        world.finish_starting()
+        waiting_in_a_graph()
+
+
+def test_ranks_that_all_stall_in_a_replay_say_where_they_are(capsys):
+    run_ranks(job_whose_ranks_all_wait_in_a_replay, 2, init_group=False, check=False, timeout=30)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("error: ")]
+    assert f"rank 0 on {HOST} and 1 more at " in line
+
+
 def own_script_that_replays():
     dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
     for _ in range(8):  # longer than the timeout in all, and so is the pause

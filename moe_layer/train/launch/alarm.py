@@ -38,7 +38,8 @@ _RESUME = "Run the same command to resume"
 class _Beat(NamedTuple):
     number: int
     host: str
-    place: str | None  # of the main thread; None once the rank is reporting a failure
+    place: str  # of the main thread
+    is_reporting: bool = False
 
 
 class Alarm:
@@ -91,9 +92,12 @@ class Alarm:
             before = self._beats()
             time.sleep(max(3 * self._tick, 1))
             ranks_at = defaultdict(list)
-            for rank, (earlier, beat) in enumerate(zip(before, self._beats(), strict=True)):
-                if beat.place is not None:
-                    ranks_at[None if beat == earlier else beat.place].append(f"{rank} on {beat.host}")
+            after = self._beats()
+            all_report = all(beat.is_reporting for beat in after)  # as when the late rank is itself inside a replay
+            for rank, (earlier, beat) in enumerate(zip(before, after, strict=True)):
+                if all_report or not beat.is_reporting:
+                    is_silent = beat == earlier and not beat.is_reporting
+                    ranks_at[None if is_silent else beat.place].append(f"{rank} on {beat.host}")
             if None in ranks_at:
                 return f"{_listed(ranks_at[None])} stopped answering: "
             rarest = sorted(ranks_at.items(), key=lambda item: len(item[1]))[:_PLACES_SHOWN]
@@ -103,8 +107,8 @@ class Alarm:
     def _beat(self) -> None:
         try:
             for number in itertools.count():
-                place = None if self._is_reporting else _place_of_main_thread()
-                self._store.set(f"beat/{self._rank}", json.dumps(_Beat(number, host_name(), place)))
+                beat = _Beat(number, host_name(), _place_of_main_thread(), self._is_reporting)
+                self._store.set(f"beat/{self._rank}", json.dumps(beat))
                 self._heard = self._store.compare_set(f"beat/{self._next}", "", "")
                 if self._store.check(["restart"]):
                     self._restart_with_the_others()
