@@ -14,6 +14,7 @@ from moe_layer.core.checks import FLOATS, require, require_one_of
 from moe_layer.nn.balance import router_states
 from moe_layer.nn.blocks import checkpoint_blocks, find_blocks
 from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.parallel.context import check_cp_size, connect_context
 from moe_layer.parallel.dispatch.connect import check_dispatch, connect
 from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
 from moe_layer.parallel.guards import guard
@@ -30,6 +31,7 @@ def parallelize(
     model: Model,
     *,
     ep_size: int = 1,
+    cp_size: int = 1,
     mesh: DeviceMesh | None = None,
     compute_dtype: torch.dtype | None = None,
     dispatch: str | None = None,
@@ -45,6 +47,8 @@ def parallelize(
 
     Args:
         ep_size: how many ranks share one set of experts. It divides `num_experts` and the number of ranks.
+        cp_size: how many neighbouring ranks split each sequence between them. They all pass the same batch, to a model
+            from `hf.optimize`. It divides the attention heads and the number of ranks, whatever `ep_size` is.
         mesh: the ranks to shard over, as a one-dimensional `DeviceMesh`, such as the data-parallel axis of a mesh
             that has pipeline stages too. By default all ranks.
         dispatch: "counted" sends only the rows that are needed, and the host waits for their number in every layer.
@@ -60,6 +64,7 @@ def parallelize(
     """
     check_dispatch(dispatch, max_rows)
     stacks = checked_experts(model, ep_size, max_rows, _checked_size(mesh))
+    check_cp_size(cp_size, _checked_size(mesh))
     require_one_of("compute_dtype", compute_dtype, (None, *FLOATS))
     for name, flag in (("activation_checkpointing", activation_checkpointing), ("init_weights", init_weights)):
         require(isinstance(flag, bool), name, "True or False", flag)
@@ -75,6 +80,7 @@ def parallelize(
     if activation_checkpointing:
         checkpoint_blocks(model)
     connect(stacks, mesh, dispatch, max_rows)
+    connect_context(model, world, cp_size)
     for state in router_states(model).values():
         state.group = world.get_group()
 

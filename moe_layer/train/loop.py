@@ -156,6 +156,7 @@ class Loop:
             norm = engine.step(lr)
             updated = math.isfinite(norm)
             (update_balance if updated else _discard_loads)(engine.model)
+        cp = self.config.parallel.cp
         monitor.end_step(
             step,
             loss=mean_loss,
@@ -165,7 +166,7 @@ class Loop:
             skipped=not updated,
             epoch=self.data.epochs(step),
             source_epochs=self.data.source_epochs(step),
-            micro_batches=batch.micro_batches,
+            micro_batches=batch.micro_batches[world.rank % cp :: cp],  # each counts on one of the ranks that split it
         )
         return updated
 

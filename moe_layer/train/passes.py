@@ -24,12 +24,12 @@ _TARGET_STEPS = 8  # the head computes so many eighths of a micro-batch, and eac
 
 
 class Passes:
-    """`accumulate_gradients` and `evaluate` return each micro-batch's summed loss."""
+    """`accumulate_gradients` and `evaluate` return this rank's share of each micro-batch's summed loss."""
 
     def __init__(self, config: Config, world: World, engine: Engine, monitor: Monitor) -> None:
         train = config.train
         self._world, self._engine, self._fuses_loss = world, engine, train.loss == "fused"
-        self._max_targets = 0
+        self._max_targets, self._cp = 0, config.parallel.cp
         hf.optimize(engine.model, recompute=train.recompute or "none", compile=bool(train.compile))
         self._step = Step(
             engine.model,
@@ -42,18 +42,20 @@ class Passes:
 
     def accumulate_gradients(self, batch: Batch) -> list[Tensor]:
         """Engines average over ranks, so these weights make both the loss and the auxiliary loss global means."""
-        ranks = self._world.size
-        weight, self._max_targets = ranks / max(batch.targets, 1), max(self._max_targets, _most_targets(batch))
+        readers = self._world.size // self._cp
+        weight, self._max_targets = readers / max(batch.targets, 1), max(self._max_targets, _most_targets(batch))
         micro_batches = [
-            _inputs(micro, self._max_targets) | {"weights": torch.tensor([weight, micro.tokens * ranks / batch.tokens])}
+            _inputs(micro, self._max_targets)
+            | {"weights": torch.tensor([weight, micro.tokens * readers / batch.tokens])}
             for micro in batch.micro_batches
         ]
         with _as_job_errors():
-            return list(self._step(micro_batches).double() / float(torch.tensor(weight)))
+            return list(self._step(micro_batches).double() / (float(torch.tensor(weight)) * self._cp))
 
     def evaluate(self, batch: Batch) -> list[Tensor]:
         with _as_job_errors():
-            return list(self._step.evaluate(_inputs(micro, micro.targets) for micro in batch.micro_batches))
+            losses = self._step.evaluate(_inputs(micro, micro.targets) for micro in batch.micro_batches)
+        return list(losses if self._cp == 1 else losses.double() / self._cp)
 
     def close(self) -> None:
         self._step.release()

@@ -14,6 +14,7 @@ from moe_layer.core.assignments import Assignment
 from moe_layer.hf.fast.documents import Reach
 from moe_layer.hf.internals import ATTENTION_ATTRIBUTE
 from moe_layer.ops.attention.softmax import attend
+from moe_layer.parallel.context import context_of
 
 PACKED = "moe_layer_packed"
 
@@ -26,7 +27,13 @@ def packed_attention_settings(module: nn.Module) -> list[Assignment]:
     for part in module.modules():
         if getattr(part, "attn_temperature_tuning", False) and not part.use_rope:
             settings += [(part, "attn_temperature_tuning", False), (part, "scales_by_position", True)]
-    return settings
+    return settings + _context_settings(module)
+
+
+def _context_settings(module: nn.Module) -> list[Assignment]:
+    """Attention, recurrent layers and routers then know that they see a run of each sequence."""
+    ranks = context_of(module)
+    return [] if ranks is None else [(part, "context_ranks", ranks) for part in module.modules()]
 
 
 def _reach(*, config: Any, local_size: int | None = None, **_: Any) -> Reach:
@@ -47,10 +54,17 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if (ranks := getattr(module, "context_ranks", None)) is not None:
+        ranks.require_divides(query.shape[1])
+        parts = ranks.to_heads(*(x.to(value.dtype).transpose(1, 2) for x in (query, key, value)))
+        query, key, value = (x.transpose(1, 2) for x in parts)
+        attention_mask = attention_mask.reshape(len(query), query.shape[2])
+        s_aux = None if s_aux is None else ranks.own_heads(s_aux)
     if getattr(module, "scales_by_position", False):
         query = _with_llama4_temperature(module, query, attention_mask)
     out = attend(query, key, value, attention_mask, scale=scaling, sinks=s_aux, softcap=softcap, dropout=dropout)
-    return out.transpose(1, 2).contiguous(), None
+    out = out.transpose(1, 2)
+    return (out if ranks is None else ranks.to_tokens(out)).contiguous(), None
 
 
 def _with_llama4_temperature(module: Any, query: Tensor, starts: Tensor) -> Tensor:

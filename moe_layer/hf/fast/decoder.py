@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from moe_layer.core.assignments import assigned
 from moe_layer.hf.fast.attention import packed_attention_settings
+from moe_layer.hf.fast.context import Run, obstacle_to_splitting, require_same_batch
 from moe_layer.hf.fast.documents import Batch, Documents
 from moe_layer.hf.fast.layers import DecoderLayers
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from moe_layer.hf.modeling.masks import is_from_attention_mask
 from moe_layer.nn.adopted import load_counters
+from moe_layer.parallel.context import SPLITS_SEQUENCES, ContextRanks, context_of
 from moe_layer.step.buckets import bucket_of
 from moe_layer.step.layers import Shapes
 from moe_layer.step.takeover import Forward
@@ -35,6 +38,7 @@ class HeadRequest:
     has_target: Tensor | None = None  # [B, S]
     keeps_layout: bool = False  # the outputs stay as the layers made them, and `documents` then says how that is
     documents: Documents | None = None
+    context_ranks: ContextRanks | None = None  # that have split the batch, and so share the head's work
 
 
 class _Intent(NamedTuple):
@@ -56,37 +60,48 @@ class FastDecoder:
         self.default_other_bytes = 0
         self.module, self._obstacle_to_packing = decoder, obstacle_to_packing(layers.model)
         self._argument_names = tuple(inspect.signature(type(decoder).forward).parameters)[1:]
+        vars(decoder)[SPLITS_SEQUENCES] = True
 
     def __call__(self, decoder: nn.Module, previous: Forward, *args: Any, **kwargs: Any) -> Any:
         layers, request = self.layers, self.request or HeadRequest(self.default_other_bytes)
         if not self.is_enabled:
+            self._refuse_training_unsplit("the fast path is switched off")
             return previous(*args, **kwargs)
         layers.prepare()
+        ranks = self._context_ranks
         given = {**dict(zip(self._argument_names, args, strict=False)), **kwargs}
         if "moe_mask" in given and is_from_attention_mask(given["moe_mask"]):
             del given["moe_mask"]
         batch, own = self._inspect(decoder, given, request)
         intents = [_Intent(*each) for each in layers.agree(tuple(own))]
         if batch is None or not all(intent.is_fast for intent in intents):
+            self._refuse_training_unsplit("this call runs without the fast path, for a cache or as the log says")
             with layers.standing_aside():
                 return previous(*args, **kwargs)
         if self._obstacle_to_packing is not None:
             return self._with_stock_attention(previous, {**given, **kwargs}, request)
 
-        tokens, shapes = bucket_of(max(intent.tokens for intent in intents)), self._shapes_of_rows()
+        if ranks is not None:
+            require_same_batch(ranks, layers.agree, given, may_wait=layers.may_wait)
+            # On gloo the exchanges go through the host.
+            layers.uses_graphs &= not (layers.device.type == "cuda" and dist.get_backend() == "gloo")
+        runs = 1 if ranks is None else ranks.size
+        tokens, shapes = runs * bucket_of(-(-max(intent.tokens for intent in intents) // runs)), self._shapes_of_rows()
         flattens = all(intent.may_flatten for intent in intents)
         if flattens and layers.is_steady:
             flattens = layers.sheds_padding = tokens <= _WORTH_SHEDDING * max(intent.size for intent in intents)
         documents = batch.flattened(tokens) if flattens else batch.in_rows()
+        run, request.context_ranks = None if ranks is None else Run(documents, ranks), ranks
         with (
-            assigned([(layers, "documents", documents), *self._attention_settings]),
+            assigned([(layers, "documents", run or documents), *self._attention_settings]),
             layers.running(
                 "bucketed" if flattens else shapes,
                 may_compile=not layers.loops_over_documents,
                 other_bytes=request.other_bytes,
             ),
         ):
-            outputs = previous(**_packed_arguments(given, documents))
+            arguments = _packed_arguments(given, documents)
+            outputs = previous(**arguments) if run is None else run.joined(previous(**run.arguments(arguments)))
         if request.keeps_layout:
             request.documents = documents
         return outputs if request.keeps_layout or documents.source is None else _unpacked(outputs, documents)
@@ -139,8 +154,20 @@ class FastDecoder:
         with layers.running(self._shapes_of_rows(), may_compile=layers.is_steady, other_bytes=request.other_bytes):
             return previous(**{name: given[name] for name in given if name not in _OF_THE_LOSS} | {"use_cache": False})
 
+    def _refuse_training_unsplit(self, reason: str) -> None:
+        """Generating needs no split, and each rank then runs its whole batch."""
+        if self.module.training and torch.is_grad_enabled() and context_of(self.layers.blocks[0]) is not None:
+            raise ValueError(f"context parallelism cannot split these sequences: {reason}")
+
     def _shapes_of_rows(self) -> Shapes:
         return "steady" if self.layers.is_steady else "varying"
+
+    @functools.cached_property
+    def _context_ranks(self) -> ContextRanks | None:
+        ranks = context_of(self.module)
+        if ranks is not None and (obstacle := obstacle_to_splitting(self.layers.model, ranks.size)) is not None:
+            raise ValueError(f"context parallelism cannot split this model's sequences: {obstacle}")
+        return ranks
 
     @functools.cached_property
     def _attention_settings(self) -> list[Any]:

@@ -13,6 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.host_values import read_later
 from moe_layer.core.precision import compute_dtype
+from moe_layer.hf.fast.context import own_targets
 from moe_layer.hf.fast.decoder import FastDecoder, HeadRequest
 from moe_layer.hf.fast.head_form import HeadForm
 from moe_layer.hf.fast.lazy_logits import lazy_logits
@@ -113,9 +114,16 @@ class FastHead:
             hidden, weight, bias = operands
             options: dict[str, Any] = {"bias": bias, "scale": transform.scale, "softcap": transform.softcap}
             options |= {"ignore_index": ignored, "max_targets": count()}
-            if num_items_in_batch is None:
-                return linear_cross_entropy(hidden, weight, targets.to(hidden.device), **options)
-            total = linear_cross_entropy(hidden, weight, targets.to(hidden.device), reduction="sum", **options)
+            labels, request = targets.to(hidden.device), self.decoder.request
+            if request is not None and (ranks := request.context_ranks) is not None:
+                own, options["max_targets"] = own_targets(ranks, labels, ignored, options["max_targets"])
+                total = ranks.sum(linear_cross_entropy(hidden, weight, own, reduction="sum", **options))
+                if num_items_in_batch is None:
+                    return total / (labels != ignored).sum().clamp(min=1)
+            elif num_items_in_batch is None:
+                return linear_cross_entropy(hidden, weight, labels, **options)
+            else:
+                total = linear_cross_entropy(hidden, weight, labels, reduction="sum", **options)
             return total / (
                 num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
             )

@@ -10,6 +10,7 @@ from moe_layer.lora import add_lora
 from moe_layer.train.engines.checks import check_engine
 from moe_layer.train.errors import JobError
 from moe_layer.train.models.lora import Adapted, new_settings
+from moe_layer.train.models.summary import describe_layout
 from moe_layer.train.planning import Plan, Storage, plan_storage
 from moe_layer.train.planning.memory import GIB
 from moe_layer.train.planning.resolve import DoesNotFitError, Hardware, Resolved, resolve
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_job_arguments(parser: argparse.ArgumentParser, *, gpu_memory: float | None) -> None:
     add_settings_arguments(parser)
-    parser.add_argument("--gpus", type=int, default=None, help="on all nodes (default: parallel.ep)")
+    parser.add_argument("--gpus", type=int, default=None, help="on all nodes (default: as parallel.ep and .cp need)")
     described = f"of one GPU, as it is sold (default: {gpu_memory or 'that of this GPU'})"
     parser.add_argument("--gpu-memory", type=float, default=gpu_memory, metavar="GB", help=described)
 
@@ -67,7 +68,7 @@ def job_of(args: argparse.Namespace, *, resumes: bool = True) -> tuple[Request, 
         require_int("--gpus", args.gpus, 1)
     command = command_of(args)
     request = request_of(command, find_start(command) if resumes else Start(folder_of(command)), args.gpus)
-    return request, args.gpus or request.config.parallel.ep
+    return request, args.gpus or request.config.parallel.fewest_ranks
 
 
 def gpu_bytes(args: argparse.Namespace) -> int:
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     warnings = _rehearse_start(job, request, ranks)
     config, plan = job.config, job.plan
     assert plan is not None
-    print(f"{ranks} × {args.gpu_memory:g} GB, EP {config.parallel.ep}, sequences of {config.train.seq_len:,} tokens")
+    print(f"{ranks} × {args.gpu_memory:g} GB, {describe_layout(config)}, sequences of {config.train.seq_len:,} tokens")
     data = f"{job.data.summary}. The run ends at step {config.train.steps:,}" if job.data else "not read, nor checked"
     print(*request.notes, f"Data: {data}", *warnings, sep="\n")
     print(*_report(plan, plan_storage(config, job.source, ranks), config, ranks), sep="\n")

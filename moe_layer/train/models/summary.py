@@ -21,7 +21,7 @@ def describe(model: Any, config: Config, world: World) -> list[str]:
     lines = [
         f"Model: {model.config.architectures[0]}, {size:,} parameters, {len(layers)} MoE layers that choose "
         f"{moe.top_k} of {moe.num_experts} experts, balanced by {balancing}",
-        f"Engine: {config.engine.name} on {world.size} × {world.device.type}, EP {config.parallel.ep}, "
+        f"Engine: {config.engine.name} on {world.size} × {world.device.type}, {describe_layout(config)}, "
         f"{config.train.precision}",
     ]
     if updates := find_updates(model):
@@ -43,6 +43,11 @@ def describe(model: Any, config: Config, world: World) -> list[str]:
             f"{origin.name} is quantised ({scheme.format}), and was widened as it loaded, so that all weights train"
         )
     return lines + _beyond_positions(model.config.get_text_config(), config.train.seq_len)
+
+
+def describe_layout(config: Config) -> str:
+    parallel = config.parallel
+    return f"EP {parallel.ep}" if parallel.cp == 1 else f"EP {parallel.ep}, CP {parallel.cp}"
 
 
 def _beyond_positions(config: Any, seq_len: int) -> list[str]:

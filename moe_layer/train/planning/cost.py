@@ -13,6 +13,7 @@ _SHORT_DOCUMENTS = 700  # tokens on average, as in the measurements behind _FLOP
 _MUON_FLOPS = 30e3  # for each parameter, in experts of the usual shapes
 _EXPOSED = 0.3  # the share of FSDP2's collectives that computation does not hide
 _EXPOSED_TRANSFERS = 3  # of a chunk, in forward and backward together
+_EXCHANGED_WIDTHS = 2.5  # of attention's output: that, the queries, and the fewer keys and values
 _LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
 _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
 _CAST_BYTES, _HALVING_BYTES = 10, 32  # of those, the casts; and what replaces them, once in a step
@@ -24,7 +25,8 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
     gathering = _gathering(setup, setup.model.dense, setup.trained_dense, setup.ranks)
     if setup.dp > 1:
         gathering += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
-    total = setup.rows * setup.seq_len * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
+    total = setup.rows * setup.run_tokens * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
+    total += _context_seconds(setup, choice)
     total += micro_batches * (_micro_batch_seconds(setup) + _exposed_exchange(setup, choice))
     total += gathering if choice.reduces_once else gathering * micro_batches
     return total - _casts_saved(setup, micro_batches) + _optimizer_seconds(setup, choice)
@@ -37,7 +39,14 @@ def attention_seconds(setup: Setup, choice: Choice) -> float:
         keys = min(setup.seq_len / 2, layer.window or setup.seq_len)  # that a query sees, on average
         flops += 0 if layer.recurrent else 12 * layer.attention_width * max(keys - _SHORT_DOCUMENTS, 0)
     repeated = 1.0 if choice.recompute == "all" else 0.8
-    return setup.rows * setup.seq_len * flops * repeated / _ATTENTION_FLOPS
+    return setup.rows * setup.run_tokens * flops * repeated / _ATTENTION_FLOPS
+
+
+def _context_seconds(setup: Setup, choice: Choice) -> float:
+    """Nothing hides the exchanges around attention, which recomputation repeats."""
+    width = _EXCHANGED_WIDTHS * sum(layer.attention_width for layer in setup.model.layers)
+    sent = setup.rows * setup.run_tokens * width * setup.itemsize * (setup.cp - 1) / setup.cp
+    return (2 if choice.recompute == "none" else 3) * sent / _LINK_BYTES
 
 
 def _optimizer_seconds(setup: Setup, choice: Choice) -> float:
@@ -72,7 +81,7 @@ def _micro_batch_seconds(setup: Setup) -> float:
 def _exposed_exchange(setup: Setup, choice: Choice) -> float:
     """Nothing hides a layer's first chunk on its way out, or most of its last on the way back."""
     sparse = [layer for layer in setup.model.layers if layer.moe is not None]
-    tokens = setup.activations.chunks(sparse[0], choice.micro_batch_size * setup.seq_len)[0].size
+    tokens = setup.activations.chunks(sparse[0], choice.micro_batch_size * setup.run_tokens)[0].size
     sent = tokens * setup.model.hidden * setup.itemsize * (setup.ep - 1)
     return len(sparse) * _EXPOSED_TRANSFERS * sent / _LINK_BYTES
 

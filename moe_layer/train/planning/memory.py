@@ -8,6 +8,7 @@ GIB = 2**30
 
 _CUDA_CONTEXT = 1.7 * GIB  # with the libraries' kernels and workspaces
 _NCCL = 4.5 * GIB
+_EXCHANGED_COPIES = 4  # of attention's output: the gradients of its queries, keys and values, as sent and as received
 
 
 def usable_bytes(gpu_bytes: int, ranks: int) -> int:
@@ -18,7 +19,7 @@ def usable_bytes(gpu_bytes: int, ranks: int) -> int:
 def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup, choice)
     passing = max(_moments_of_a_step(setup, choice), key=lambda parts: sum(parts.values()))
-    holes = setup.activations.holes(choice.micro_batch_size * setup.seq_len)
+    holes = setup.activations.holes(choice.micro_batch_size * setup.run_tokens)
     parts = lasting | passing | {"allocator's slack": UNUSED * sum(passing.values()) + holes}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
@@ -77,13 +78,16 @@ def _fp8_copies(setup: Setup) -> float:
 
 def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     """What is there beside the lasting state: in the loss, as backward enters the layers, and at its end."""
-    model, size, tokens = setup.model, setup.itemsize, choice.micro_batch_size * setup.seq_len
+    model, size, tokens = setup.model, setup.itemsize, choice.micro_batch_size * setup.run_tokens
     kept, backward = (
         part(choice.recompute, tokens) for part in (setup.activations.kept, setup.activations.in_backward)
     )
+    if setup.cp > 1:
+        backward += _EXCHANGED_COPIES * tokens * max(layer.attention_width for layer in model.layers) * size
     # What gets a gradient. The fused loss takes an adapted head as one matrix.
     head, root = (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
-    loss = loss_bytes(tokens, model.hidden, model.head // model.hidden, size, trains=head > 0, fused=setup.fused_loss)
+    whole = choice.micro_batch_size * setup.seq_len  # the head sees all ranks' runs
+    loss = loss_bytes(whole, model.hidden, model.head // model.hidden, size, trains=head > 0, fused=setup.fused_loss)
     if setup.zero_stage is None:
         reduction = root * (size + 4 + 4 / setup.ranks)  # FSDP2 copies the root's gradients into an fp32 buffer
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from moe_layer.hf.fast.context import obstacle_to_splitting
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from moe_layer.nn.experts import routed_experts
 from moe_layer.train.checkpoint.manifest import Manifest
@@ -74,6 +75,7 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
     check_expert_count(source, config.parallel.ep)
     lora = _plan_lora(source, config, start) if for_weights else None
     skeleton = empty_model(source)
+    _require_splittable(skeleton, config.parallel.cp)
     config, notes = _with_packing(_with_rebalancing(config, skeleton), skeleton)
     if for_data:
         if saved is None:
@@ -95,7 +97,7 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
 
 def resolve_for_reading(request: Request) -> Resolved:
     """For looking at a job's data: in batches of one sequence, from its start, and whatever its checkpoint holds."""
-    one_by_one = {"train.global_batch_size": 1, "train.micro_batch_size": 1, "train.steps": 1}
+    one_by_one = {"train.global_batch_size": 1, "train.micro_batch_size": 1, "train.steps": 1, "parallel.cp": 1}
     config = _as_the_run_chose(changed(request.config, one_by_one), request.start.saved)
     return resolve(Request(config, Start(request.start.folder)), Hardware(), for_weights=False)
 
@@ -141,6 +143,11 @@ def _require_a_tokenizer(config: Config, source: Source) -> None:
         )
 
 
+def _require_splittable(skeleton: nn.Module, cp: int) -> None:
+    if cp > 1 and (obstacle := obstacle_to_splitting(skeleton, cp)) is not None:
+        raise ValueError(f"parallel.cp={cp} cannot split this model's sequences: {obstacle}")
+
+
 def _with_rebalancing(config: Config, skeleton: nn.Module) -> Config:
     engine, parallel = config.engine, config.parallel
     stacks = [parameter for _, experts in routed_experts(skeleton) for parameter in experts.parameters()]
@@ -178,7 +185,7 @@ def _with_speed_settings(
     """These change a job's speed and memory, and not its results."""
     train = config.train
     if hardware.gpu_bytes is None:
-        share = train.global_batch_size // hardware.ranks
+        share = train.global_batch_size * config.parallel.cp // hardware.ranks
         choice = Choice(train.fallback_micro_batch_size or share, "none")
         return _filled(config, dict(zip(_PLANNED, choice, strict=True))), None
 
@@ -190,7 +197,7 @@ def _with_speed_settings(
 
 
 def _layout(config: Config, ranks: int) -> tuple[int, ...]:
-    return ranks, config.parallel.ep, config.train.global_batch_size
+    return ranks, config.parallel.ep, config.parallel.cp, config.train.global_batch_size
 
 
 def _open_data(config: Config, source: Source, tokenizer: Any, hardware: Hardware, saved: Manifest | None) -> Data:
@@ -206,8 +213,8 @@ def _open_data(config: Config, source: Source, tokenizer: Any, hardware: Hardwar
         micro_batch_size=train.micro_batch_size,
         seed=train.seed,
         vocab_size=source.config.get_text_config().vocab_size,
-        data_rank=hardware.rank,
-        readers=hardware.ranks,
+        data_rank=hardware.rank // config.parallel.cp,
+        readers=hardware.ranks // config.parallel.cp,
         saved=earlier.data if earlier else None,
         resumes=saved is not None,
     )

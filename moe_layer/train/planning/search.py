@@ -135,7 +135,7 @@ def _shorter_rows(setup: Setup) -> Changes:
 
 def _more_gpus(setup: Setup) -> Changes:
     ranks = 2 * setup.ranks
-    while ranks <= _MOST_RANKS and setup.global_batch_size % (ranks * (setup.micro_batch_size or 1)) == 0:
+    while ranks <= _MOST_RANKS and setup.global_batch_size % (ranks // setup.cp * (setup.micro_batch_size or 1)) == 0:
         ep = _possible_ep(setup, ranks)[-1]
         yield f"{ranks} GPUs with parallel.ep={ep}", replace(setup, ranks=ranks, ep=ep)
         ranks *= 2

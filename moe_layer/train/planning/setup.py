@@ -44,11 +44,17 @@ class Setup:
     compiled: bool
     adapts_experts: bool = True  # if there are adapters
     optimizer: str = "adamw"
+    cp: int = 1
 
     @property
     def rows(self) -> int:
         """A rank's sequences in one step."""
-        return self.global_batch_size // self.ranks
+        return self.global_batch_size * self.cp // self.ranks
+
+    @property
+    def run_tokens(self) -> int:
+        """Of each of those sequences, the tokens that go through this rank's layers."""
+        return -(-self.seq_len // self.cp)
 
     @property
     def dp(self) -> int:
@@ -128,6 +134,7 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         dispatch=config.parallel.dispatch or ("counted" if _suits_counted_dispatch(config, sizes) else None),
         compiled=train.compile is not False,
         optimizer=config.optimizer.name,
+        cp=config.parallel.cp,
     )
 
 

@@ -58,19 +58,19 @@ def find_start(command: Command, folder: Path | None = None) -> Start:
 
 
 def request_of(command: Command, start: Start, ranks: int | None) -> Request:
-    """Of a run that exists, only what was typed changes. Without `ranks`, there are as many as `parallel.ep`."""
+    """Of a run that exists, only what was typed changes. Without `ranks`, there are as few as `parallel` allows."""
     config, saved = command.for_a_new_run(), start.saved
     presets, notes = {group: preset.name for group, preset in command.presets.items()}, []
     if saved is not None:
         forgotten = (*_FOR_ONE_JOB, *(_NOT_FOR_A_BRANCH if start.branches else ()))
         earlier = changed(saved.asked, {key: DEFAULTS[key] for key in forgotten})
         afresh, config = config, command.over(without_activation_checkpointing(earlier), saved.presets)
-        refitted = _refitted(config, command, ranks or config.parallel.ep)
+        refitted = _refitted(config, command, ranks or config.parallel.fewest_ranks)
         config, presets = changed(config, refitted), saved.presets | presets
         kept = {key: value for key, value in _differing(config, afresh).items() if key not in refitted}
         notes += _listed("Kept from the run", kept) + _listed("Changed to suit this job's ranks and batch", refitted)
     config = changed(without_activation_checkpointing(config), {"run.dir": str(start.folder)})
-    check(config, ranks or max(config.parallel.ep, 1))
+    check(config, ranks or config.parallel.fewest_ranks)
     naming = [key for key in config.checkpoint.allow_changes if key != "data" and key not in HOW_TO_RUN]
     if naming and saved is None and command.config.run.dir is None:
         raise ValueError(
@@ -83,11 +83,12 @@ def request_of(command: Command, start: Start, ranks: int | None) -> Request:
 def _refitted(config: Config, command: Command, ranks: int) -> dict[str, Any]:
     """The nearest values for those of the run's layout that were not typed and cannot stay."""
     parallel, train = config.parallel, config.train
-    values: dict[str, Any] = {"parallel.ep": math.gcd(parallel.ep, ranks)}
+    values: dict[str, Any] = {"parallel.ep": math.gcd(parallel.ep, ranks), "parallel.cp": math.gcd(parallel.cp, ranks)}
     if (parallel.ep if "parallel.ep" in command.typed else values["parallel.ep"]) == 1:
         values |= {key: None for key in ("parallel.rebalance_every", "parallel.max_rows") if by_key(config)[key]}
     if train.micro_batch_size is not None:
-        values["train.micro_batch_size"] = math.gcd(train.micro_batch_size, train.global_batch_size // ranks)
+        share = train.global_batch_size * values["parallel.cp"] // ranks
+        values["train.micro_batch_size"] = math.gcd(train.micro_batch_size, share)
     return _differing(changed(config, {key: values[key] for key in values if key not in command.typed}), config)
 
 

@@ -46,10 +46,12 @@ def check(config: Config, world_size: int) -> None:
     if unknown := [key for key in config.checkpoint.allow_changes if key not in changeable]:
         raise ValueError(f"checkpoint.allow_changes: {no_such_setting(unknown[0], changeable)}")
 
-    train, model, ep = config.train, config.model, config.parallel.ep
+    train, model, ep, cp = config.train, config.model, config.parallel.ep, config.parallel.cp
     require(world_size % ep == 0, "parallel.ep", f"a divisor of the number of ranks ({world_size})", ep)
-    unit = world_size * (train.micro_batch_size or 1)
-    expected = f"a multiple of ranks × train.micro_batch_size ({world_size} × {train.micro_batch_size or 1})"
+    require(world_size % cp == 0, "parallel.cp", f"a divisor of the number of ranks ({world_size})", cp)
+    readers, name = world_size // cp, "ranks" if cp == 1 else "ranks / parallel.cp"
+    unit = readers * (train.micro_batch_size or 1)
+    expected = f"a multiple of {name} × train.micro_batch_size ({readers} × {train.micro_batch_size or 1})"
     require(train.global_batch_size % unit == 0, "train.global_batch_size", expected, train.global_batch_size)
     if config.parallel.max_rows is not None and ep == 1:
         raise ValueError("parallel.max_rows bounds the rows that travel, so it needs parallel.ep above 1")
@@ -87,6 +89,7 @@ def _check_engine(config: Config) -> None:
         return
     require_int("engine.zero_stage", engine.zero_stage, 0)
     only_with_fsdp = {
+        f"parallel.cp={config.parallel.cp}": config.parallel.cp > 1,
         "train.reduce_once=true": config.train.reduce_once,
         f"optimizer.name={optimizer.name}": optimizer.name != "adamw",
         "optimizer.precision=lean": optimizer.precision == "lean",

@@ -63,12 +63,17 @@ class EngineConfig:
 @dataclass(frozen=True)
 class ParallelConfig:
     ep: Annotated[int, at_least(1)] = 1
+    cp: Annotated[int, at_least(1)] = 1  # ranks that split each sequence between them
     max_rows: Annotated[int | None, at_least(1)] = None  # that a rank accepts in one layer; None: dropless
     dispatch: Annotated[str | None, one_of("counted", "fixed")] = None  # None: the quicker one for this job
     # Steps between chances to move experts between ranks. 0: never. None: 100, wherever they can move.
     rebalance_every: Annotated[int | None, at_least(0)] = None
     timeout: Annotated[float, POSITIVE] = 600.0  # seconds, for every collective from the first step on
     start_timeout: Annotated[float, POSITIVE] = 21600.0  # before that, when a rank may be downloading or tokenising
+
+    @property
+    def fewest_ranks(self) -> int:
+        return max(math.lcm(self.ep, self.cp), 1)
 
 
 @dataclass(frozen=True)

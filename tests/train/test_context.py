@@ -1,0 +1,131 @@
+"""Jobs with `parallel.cp` give one process's losses and weights, and go on at any other CP."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from moe_layer.cli import main
+from tests.train.jobs import Job
+from tests.train.planning.test_plan import QWEN, parts_of
+from tests.train.stock import LIKE_SGD, SIZES, save_stock
+from tests.train.test_fast_path import EAGER, GPU_MODEL, GPU_RUN, assert_follows, counting_replays
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES = {
+    "qwen3_moe": EXPERTS,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16, "sliding_window": 12},
+    "qwen3_5_moe_text": {
+        **EXPERTS,
+        "shared_expert_intermediate_size": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
+BALANCING = ("moe.aux_loss_weight=0.1", "moe.z_loss_weight=0.01")
+METRICS = ("loss", "eval_loss", "grad_norm", "tokens", "attention_share", "routing/load_loss", "routing/imbalance")
+
+
+def job_of(folder, family, *settings):
+    if not (base := folder.parent / "base").exists():
+        save_stock(base, AutoConfig.for_model(family, **SIZES, **FAMILIES[family]))
+    return Job(
+        folder, *LIKE_SGD, *BALANCING, "train.eval_every=3", "train.epochs=null", *settings, model=(f"model={base}",)
+    )
+
+
+def assert_same_run(got, want, norm_tolerance=1e-5):
+    for name in METRICS:
+        ours, theirs = ([value or 0 for value in job.metric(name)] for job in (got, want))
+        assert theirs[-1], name
+        assert ours == pytest.approx(theirs, rel=norm_tolerance if name == "grad_norm" else 1e-5), name
+    torch.testing.assert_close(got.weights(), want.weights(), rtol=0, atol=1e-5)
+
+
+def test_a_run_goes_on_at_any_cp_and_is_that_of_one_process(tmp_path):
+    want, got = (job_of(tmp_path / name, "qwen3_moe", "checkpoint.every=1") for name in ("one", "split"))
+    want.run()
+    assert (
+        "EP 2, CP 2"
+        in got.run("train.steps=1", "train.eval_every=0", "parallel.cp=2", "parallel.ep=2", ranks=4)[0].output
+    )
+    got.run("parallel.cp=4", "parallel.ep=1", "train.eval_every=3", ranks=4)
+    assert_same_run(got, want)
+    assert "parallel.cp=1" in got.run("train.steps=4")[0].output  # the run's own does not fit one rank
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_cp_with_every_ep(family, tmp_path):
+    want = job_of(tmp_path / "one", family)
+    want.run()
+    for cp in (2, 4):
+        for ep in (1, 2, 4):
+            got = job_of(tmp_path / f"cp{cp}-ep{ep}", family, f"parallel.cp={cp}", f"parallel.ep={ep}")
+            got.run(ranks=4)
+            # By its third step the tiny Qwen3.5's norm magnifies any rounding, that of EP alone too, to 2e-4.
+            assert_same_run(got, want, 1e-3 if family == "qwen3_5_moe_text" else 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("lora=experts_and_attention", "lora.rank=4"),
+        ("train.loss=logits", "train.seq_len=35", "moe.aux_loss_scope=sequence", "train.recompute=all"),
+        ("moe.aux_loss_scope=global_batch", "moe.bias_update_rate=0.01", "checkpoint.exportable=false"),
+        ("train.compile=true", "train.recompute=most", "parallel.dispatch=fixed", "train.samples=[The]"),
+    ],
+    ids=["adapters", "odd length", "global balancing", "compiled"],
+)
+def test_other_settings(settings, tmp_path):
+    want, got = (job_of(tmp_path / name, "qwen3_moe", *settings) for name in ("one", "split"))
+    want.run("train.compile=false")
+    assert "eagerly" not in got.run("parallel.cp=2", "parallel.ep=2", ranks=2)[0].output
+    assert_same_run(got, want)
+
+
+@pytest.mark.slow
+def test_bf16_follows_the_unsplit_job(tmp_path):
+    run = ("train.precision=bf16", "optimizer.lr=0.01")
+    want, got = (job_of(tmp_path / name, "qwen3_5_moe_text", *run) for name in ("one", "split"))
+    want.run()
+    got.run("parallel.cp=2", ranks=2)
+    assert got.metric("loss") == pytest.approx(want.metric("loss"), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (("parallel.cp=3", "--gpus", "8"), "parallel.cp must be a divisor of the number of ranks (8)"),
+        (("parallel.cp=64",), "64 does not divide a layer's 32 heads"),
+        (("parallel.cp=2", "engine=deepspeed"), "engine must be fsdp for parallel.cp=2"),
+        (("parallel.cp=2", "--gpus", "8", "train.global_batch_size=2"), "ranks / parallel.cp"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_before_the_start(settings, words, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", QWEN, *settings])
+    assert words in capsys.readouterr().err
+
+
+def test_the_plan_counts_a_ranks_run_in_the_layers(capsys):
+    long, output = parts_of(
+        capsys, "parallel.ep=16", "parallel.cp=16", "train.seq_len=262144", "train.global_batch_size=1"
+    )
+    short, _ = parts_of(capsys, "parallel.ep=16", "train.seq_len=16384", "train.global_batch_size=16")
+    assert "EP 16, CP 16" in output
+    assert long["activations"] == short["activations"]
+    assert long["peak"] > short["peak"]
+
+
+@pytest.mark.gpu
+def test_on_nccl_replayed_graphs_follow_the_unsplit_job(tmp_path):
+    run = (*GPU_RUN, "parallel.ep=2", "moe=load_loss")
+    want, got = (Job(tmp_path / name, *run, model=GPU_MODEL) for name in ("whole", "split"))
+    want.run(*EAGER, "parallel.dispatch=counted", ranks=2, device="cuda")
+    outcomes = got.run("parallel.cp=2", ranks=2, device="cuda", patch=counting_replays)
+    assert all(outcome.found and "eagerly" not in outcome.output for outcome in outcomes), outcomes[0].output
+    assert_follows(got, want, 2e-2)
