@@ -35,6 +35,8 @@ def random_model(config: Config) -> tuple[Source, Source]:
     """The job's model as the planner sees it, and as the engine builds it. No weight is read."""
     named = new_model(config, load_tokenizer(config.data) if config.model.name is None else None)
     check_expert_count(named, config.parallel.ep)
+    if config.parallel.cp > 1:
+        raise ValueError("bench job does not model the exchanges of context parallelism: leave out parallel.cp")
     if config.model.upcycle or config.lora.adapter is not None:
         raise ValueError("bench job reads no weights: describe the model without model.upcycle and lora.adapter")
     plain, lora = FromConfig(named.config, named.moe, config.train.seed), config.lora

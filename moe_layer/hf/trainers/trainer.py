@@ -14,6 +14,7 @@ from moe_layer.core.assignments import assigned
 from moe_layer.hf.modeling.masks import connect_masks
 from moe_layer.hf.modeling.training import aux_loss_is_the_callers
 from moe_layer.hf.trainers.callback import BalanceCallback
+from moe_layer.hf.trainers.context import ContextTrainer
 from moe_layer.hf.trainers.metrics import MetricsCallback
 from moe_layer.hf.trainers.rules import check_settings
 from moe_layer.hf.trainers.saving import SavingTrainer
@@ -45,7 +46,7 @@ def _with_ours(theirs: Any) -> type:
     return type(theirs.__name__, bases, {"__module__": theirs.__module__})
 
 
-class MoETrainer(FastTrainer, SavingTrainer):
+class MoETrainer(ContextTrainer, FastTrainer, SavingTrainer):
     moe_metrics: MetricsCallback
     _has_aux_loss = True  # until `prepare_moe_training` knows
 
@@ -64,8 +65,13 @@ class MoETrainer(FastTrainer, SavingTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         meter = self.moe_metrics.meter
+
+        def run(batch: Any, is_own: bool) -> Tensor:
+            with assigned([] if is_own else [(self.moe_metrics, "meter", None)]):  # its own rank counts its tokens
+                return self._balanced_step(model, batch, num_items_in_batch)
+
         with nullcontext() if meter is None else meter.phase("forward_backward"):
-            return self._balanced_step(model, inputs, num_items_in_batch)
+            return self.train_in_turns(run, inputs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         self.moe_metrics.add_to(logs, "wandb" in self.args.report_to)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from moe_layer.core.assignments import assigned
+from moe_layer.hf.fast.context import own_targets
 from moe_layer.hf.fast.decoder import HeadRequest
 from moe_layer.hf.fast.head import IGNORED, FastHead
 from moe_layer.ops.loss import linear_log_probs
@@ -74,11 +75,15 @@ class _TrlHead:
         hidden, weight, bias = head.operands(hidden if head.form.hidden_scale == 1 else hidden * head.form.hidden_scale)
         scale, softcap, _ = head.form.transform
         options = {"bias": bias, "scale": scale, "softcap": softcap, "temperature": self._temperature}
+        most, ranks = count(), request.context_ranks
+        if ranks is not None:
+            targets, most = own_targets(ranks, targets, IGNORED, most)
         scores: Any = linear_log_probs(
-            hidden, weight, targets, with_stats=bool(self._stats), max_targets=count(), **options
+            hidden, weight, targets, with_stats=bool(self._stats), max_targets=most, **options
         )  # type: ignore[call-overload]
 
         def as_given(values: Tensor) -> Tensor:
+            values = values if ranks is None else ranks.sum(values.float()).to(values.dtype)
             values = values if documents is None else documents.unpack(values)
             return values if is_shifted else values[:, :-1]
 
