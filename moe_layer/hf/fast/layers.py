@@ -15,7 +15,7 @@ from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.documents import Documents, Reach
 from moe_layer.hf.fast.mixers import packed_forward
-from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, restarting_at
+from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, restarting_at, settings_against_waiting
 from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
@@ -72,10 +72,14 @@ class DecoderLayers(Layers):
         """On the host, so that no layer can be compiled or captured."""
         return bool(mixers_without_ops(self.model))
 
+    @functools.cached_property
+    def _against_waiting(self) -> list[Assignment]:
+        return settings_against_waiting(self.model)
+
     @contextmanager
     def running(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Older releases of transformers checkpoint around a layer's hooks, before `run` is reached."""
-        with assigned(self._own_checkpointing(self.blocks)), super().running(*args, **kwargs):
+        with assigned(self._own_checkpointing(self.blocks) + self._against_waiting), super().running(*args, **kwargs):
             yield
 
     @staticmethod
@@ -150,7 +154,7 @@ def _with_starts(argument: Any, documents: Documents) -> Any:
 
 
 def _mixer_arguments(documents: Documents) -> dict[str, Tensor | None]:
-    """transformers' own mask comes and goes with its values, for which the layer would be compiled twice."""
+    """Padding is a document of its own, so its inputs are zeroed only where somebody may read its outputs."""
     zeroes_padding = documents.reads_padding and documents.is_real is not documents.is_kept
     return {"attention_mask": documents.is_real if zeroes_padding else None, "seq_idx": documents.position_ids}
 

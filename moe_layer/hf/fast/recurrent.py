@@ -1,11 +1,13 @@
 """What else carries information along a row, and must stop at the borders of documents."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moe_layer.core.assignments import Assignment
 from moe_layer.hf.fast.documents import Documents
 from moe_layer.hf.fast.mixers import has_stand_ins
 from moe_layer.hf.internals import uses_attention_interface
@@ -15,6 +17,7 @@ from moe_layer.nn.experts import routed_experts
 _SOFTMAX_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 _PER_TOKEN_LAYERS = {"moe", "mlp"}
+_MASK_MAKER = "create_recurrent_attention_mask"
 
 
 def obstacle_to_packing(model: Any) -> str | None:
@@ -53,6 +56,21 @@ def mixers_without_ops(model: Any) -> list[nn.Module]:
 
 def _layer_kinds(model: Any) -> Sequence[str]:
     return getattr(model.config.get_text_config(), "layer_types", None) or ()
+
+
+def settings_against_waiting(model: nn.Module) -> list[Assignment]:
+    """transformers reads the padding mask on the host to see whether it can drop it, which no CUDA graph allows."""
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    sources = {inspect.getmodule(each) for each in classes}
+    return [(source, _MASK_MAKER, _padding_mask) for source in sources if hasattr(source, _MASK_MAKER)]
+
+
+def _padding_mask(
+    config: Any, inputs_embeds: Tensor, attention_mask: Tensor | None, *_: Any, **__: Any
+) -> Tensor | None:
+    if attention_mask is None or attention_mask.ndim != 2:
+        return None
+    return attention_mask[:, -inputs_embeds.shape[1] :]
 
 
 def restarting_at(mixer: nn.Module, documents: Documents) -> Callable[..., Any]:

@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import inspect
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from moe_layer import hf
 from moe_layer.hf.fast.optimizing import fast_decoder_of
@@ -133,3 +135,30 @@ def test_mixers_keep_their_borders_where_only_the_parts_of_a_layer_are_compiled(
     layers.prepare()
     layers.waits_for_host = True
     small.assert_match(step(ours, ours(**inputs).loss), step(stock, one_by_one(stock, inputs)), 1e-4)
+
+
+class ReadsOnTheHost(TorchFunctionMode):
+    """Notes where transformers reads a tensor's value, which on a GPU waits for it and rules out a CUDA graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in ("__bool__", "__int__", "__float__", "item", "tolist", "nonzero"):
+            caller = inspect.currentframe().f_back
+            if caller.f_globals["__name__"].startswith("transformers."):
+                self.places.add(f"{caller.f_globals['__name__']}:{caller.f_lineno}")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("architecture", architectures(installed(), "qwen3_5_moe", "nemotron_h"))
+def test_a_packed_pass_reads_no_value_on_the_host(architecture):
+    ours, inputs = hf.optimize(stock_model(architecture)), packed()
+    layers = fast_decoder_of(ours).layers
+    if obstacle_to_packing(layers.model) is not None or layers.loops_over_documents:
+        pytest.skip("it is not captured")
+    layers.is_steady, layers.may_wait = True, False
+    with ReadsOnTheHost() as reads:
+        ours(**inputs, use_cache=False)
+    assert reads.places == set()
