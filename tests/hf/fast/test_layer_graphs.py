@@ -77,15 +77,14 @@ def test_fp32_adapters_on_a_bf16_model_compute_as_under_autocast(machine):
         assert parameter.dtype == torch.float32
         torch.nn.init.normal_(parameter, std=0.05)
     fast, inputs = hf.optimize(copy.deepcopy(eager), "experts", compile=True), batch_on(machine.device, (100, 20))
-    with torch.profiler.profile(record_shapes=True) as profile:
-        fast(**inputs).loss.backward()
+    fast(**inputs).loss.backward()
     with torch.autocast(machine.device):
         eager(**inputs).loss.backward()
-    of_rank = [each for each in profile.events() if each.name == "aten::mm" and 4 in sum(each.input_shapes[:2], [])]
-    assert {dtype for each in of_rank for dtype in each.input_dtypes[:2]} - {""} == {"c10::BFloat16"}
     got, want = (torch.cat([*map(torch.flatten, tiny.gradients(model).values())]) for model in (fast, eager))
     assert (got - want).norm() < 0.1 * want.norm()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    from_bf16_gemms = [grad for name, grad in tiny.gradients(fast).items() if "self_attn" in name]
+    assert {grad.equal(grad.bfloat16().to(grad.dtype)) for grad in from_bf16_gemms} == {True}
 
 
 @slow_on_a_cpu
