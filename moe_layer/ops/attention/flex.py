@@ -97,10 +97,10 @@ def block_mask(starts: Tensor) -> BlockMask:
 
 
 def _table(counts: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """With an axis for heads. The kernels take contiguous strides for granted."""
-    B, blocks = counts.shape
-    indices = indices.clamp(max=blocks - 1).to(torch.int32, memory_format=torch.contiguous_format)
-    return counts.int().contiguous().view(B, 1, blocks), indices.view(B, 1, blocks, blocks)
+    """With an axis for heads. The kernels step from row to row by its stride, which a compiled view would set to 0."""
+    B, n = counts.shape
+    counts, indices = counts.flatten().int(), indices.flatten().clamp(max=n - 1).int()
+    return counts.as_strided((B, 1, n), (n, n, 1)), indices.as_strided((B, 1, n, n), (n * n, n * n, n, 1))
 
 
 def _widened(x: Tensor) -> Tensor:
