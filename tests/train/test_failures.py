@@ -10,25 +10,37 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_layer.hf.fast import head as forward
+from moe_layer.hf.fast.head import FastHead
 from moe_layer.train.loop import Loop
 from tests.ranks import Failure
 from tests.spies import before
 from tests.train.jobs import ENGINES, ENGINES_IF_SLOW, Job, needs_deepspeed, slow_deepspeed
 
 
+def change_the_loss(change):
+    """`change` gets the model and its summed loss, while FSDP2 still holds the head's weight."""
+    fused = FastHead._fused
+
+    def changed(head, *args):
+        outputs = fused(head, *args)
+        outputs.loss = change(head._model, outputs.loss)
+        return outputs
+
+    FastHead._fused = changed
+
+
 def known_gradients(found):
     """The experts of the two ranks get gradients of norm 3 and 4, and the head 12. In step 2, rank 1's are infinite."""
-    real_loss, now = forward._fused_loss, {}
+    now = {}
     before(Loop, "_train_step", lambda loop, step: now.update(step=step, targets=loop.data.batch(step).targets))
 
-    def loss(model, batch):
+    def loss(model, real):
         experts = model.model.layers[0].mlp.experts
         mine = math.inf if (now["step"], dist.get_rank()) == (2, 1) else 3 + dist.get_rank()
         chosen = 2 * mine * experts.placement.operand(experts.down_proj)[0, 0, 0] + 12 * model.lm_head.weight[0, 0]
-        return 0 * real_loss(model, batch) + chosen.float() * now["targets"] / 2
+        return 0 * real + chosen.float() * now["targets"] / 2
 
-    forward._fused_loss = loss
+    change_the_loss(loss)
 
 
 @pytest.mark.parametrize(
@@ -50,9 +62,9 @@ def test_the_norm_covers_all_ranks_and_an_infinite_one_skips_the_step(tmp_path, 
 
 
 def nan_except_in_steps_1_and_3(found):
-    real_loss, now = forward._fused_loss, {}
+    now = {}
     before(Loop, "_train_step", lambda loop, step: now.update(step=step))
-    forward._fused_loss = lambda *args: real_loss(*args) * (1 if now["step"] in (1, 3) else math.nan)
+    change_the_loss(lambda _, real: real * (1 if now["step"] in (1, 3) else math.nan))
 
 
 @pytest.mark.parametrize("engine", ENGINES_IF_SLOW)
@@ -85,7 +97,7 @@ def test_a_missing_rank_is_an_error_and_not_a_hang(tmp_path, engine, patch):
 
 
 def ask_for_too_much_memory(found):
-    before(forward, "_fused_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    before(FastHead, "_fused", lambda *_: torch.empty(2**60, dtype=torch.uint8))
 
 
 def test_running_out_of_memory_names_the_settings_that_help(tmp_path):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from moe_layer.train.schedule import learning_rate
@@ -15,7 +17,7 @@ from moe_layer.train.settings.config import OptimizerConfig
 def test_schedules(schedule, expected):
     config = OptimizerConfig(lr=10, schedule=schedule, warmup_steps=2, decay_fraction=0.25)
     assert [learning_rate(config, step, steps=8) for step in range(1, 10)] == pytest.approx(expected, abs=0.01)
-    config.schedule_steps = 8
+    config = replace(config, schedule_steps=8)
     assert [learning_rate(config, step, steps=3) for step in range(1, 10)] == pytest.approx(expected, abs=0.01)
 
 
