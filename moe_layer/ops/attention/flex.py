@@ -13,7 +13,7 @@ from moe_layer.core.tracing import mark_dynamic
 
 BLOCK = 128
 _NARROWEST_HEAD = 16  # that Triton can multiply
-_BACKWARD_BLOCKS = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+_TILE_SIDES = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
 
 def attend(
@@ -111,11 +111,9 @@ def _kernel_options(query: Tensor, value: Tensor) -> Any:
     """torch has tiles for heads of 64, 128 and 256. Those that it falls back on can outgrow shared memory."""
     options: dict[str, Any] = {"BACKEND": "TRITON"}  # short rows would get the kernel for decoding
     width = max(query.shape[-1], value.shape[-1])
-    if width > 256 and is_hopper(query.device) and query.itemsize == 2:
-        options.update(fwd_BLOCK_M=64, fwd_BLOCK_N=32, fwd_num_stages=2, num_warps=8)
-        options.update(dict.fromkeys(_BACKWARD_BLOCKS, 32), bwd_num_stages=1)
-    elif width > 256:
-        options.update(dict.fromkeys(("fwd_BLOCK_M", "fwd_BLOCK_N", *_BACKWARD_BLOCKS), 16), num_stages=1, num_warps=4)
+    if width > 256:
+        side, warps = (32, 8) if is_hopper(query.device) and query.itemsize == 2 else (16, 4)
+        options.update(dict.fromkeys(_TILE_SIDES, side), num_warps=warps, num_stages=1)
     elif query.dtype == torch.float32:
         options.update(fwd_BLOCK_M=32, fwd_BLOCK_N=32, fwd_num_stages=1)
     elif width > 128 and query.shape[-1] != 256:

@@ -1,5 +1,9 @@
 """Outputs and gradients against float64 attention on each document alone."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention
@@ -7,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer.ops.attention import softmax
 from moe_layer.ops.attention.spans import span_starts
+from tests.cases import needs_interpreter
 from tests.ops.attention import oracle
 from tests.ops.attention.cases import Case, in_a_recomputed_layer, with_any_length, with_gradients
 from tests.oracle import relative_error
@@ -30,7 +35,7 @@ def test_with_a_mask(name):
     CASES[name].check(RAGGED, torch.float64, 1e-12)
 
 
-@pytest.mark.parametrize("name", list(CASES)[1:4])
+@pytest.mark.parametrize("name", [*list(CASES)[1:4], "widest"])
 def test_flex_attention_as_traced(name, monkeypatch):
     """torch has no backward kernel for CPUs, but its definition of the operator runs on them."""
     monkeypatch.setattr(softmax, "_has_flex_kernels", lambda _: True)
@@ -45,6 +50,15 @@ def test_one_graph_of_flex_attention_serves_every_length(monkeypatch):
     compiled = with_any_length(SINKS.ours, "aot_eager")
     for rows in ([[200, 40, -144]], [[100, 28]]):
         SINKS.check(rows, torch.float32, 1e-5, wrap=lambda _: compiled)
+
+
+@pytest.mark.slow
+@needs_interpreter
+@pytest.mark.parametrize("how", ["eager", "recomputed"])
+def test_flex_attentions_kernels_in_the_interpreter(how):
+    command = [sys.executable, "-m", "tests.ops.attention.interpreted_flex", how]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_short_documents_on_a_cpu_cost_in_proportion_to_the_row():
