@@ -19,6 +19,7 @@ from moe_layer.nn.adopted import load_counters
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.layer import moe_layers
+from moe_layer.parallel.context import context_of
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.connect import prefer_fixed_dispatch
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
@@ -146,6 +147,8 @@ class Layers:
             ]
             for block in self.blocks
         }
+        has_exchanges = any(self._exchanges.values()) or any(context_of(block) is not None for block in self.blocks)
+        self._talks_through_host = has_exchanges and dist.get_backend() == "gloo"
         self._balanced = {
             block: [router.state for _, router in load_counters(block) if router.config.has_aux_loss]
             for block in self.blocks
@@ -287,8 +290,7 @@ class Layers:
         )
 
     def _may_capture(self, hidden: Tensor) -> bool:
-        talks_through_host = any(self._exchanges.values()) and dist.get_backend() == "gloo"
-        return self.uses_graphs and hidden.is_cuda and self.may_wait and not talks_through_host
+        return self.uses_graphs and hidden.is_cuda and self.may_wait and not self._talks_through_host
 
     def _is_gathered(self, tensor: Tensor) -> bool:
         return self._is_split and isinstance(tensor, nn.Parameter) and tensor not in self._stored

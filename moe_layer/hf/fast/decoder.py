@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -83,8 +82,6 @@ class FastDecoder:
 
         if ranks is not None:
             require_same_batch(ranks, layers.agree, given, may_wait=layers.may_wait)
-            # On gloo the exchanges go through the host.
-            layers.uses_graphs &= not (layers.device.type == "cuda" and dist.get_backend() == "gloo")
         runs = 1 if ranks is None else ranks.size
         tokens, shapes = runs * bucket_of(-(-max(intent.tokens for intent in intents) // runs)), self._shapes_of_rows()
         flattens = all(intent.may_flatten for intent in intents)
