@@ -34,9 +34,10 @@ class UnderTrainer:
             "logging_strategy": "no",  # a log waits for the GPU, and by default one step in 10 or 500 has one
             "max_steps": steps,
         }
-        self.model, self._watching = job.users_model(), _Watching()
+        self.model = job.users_model()
         self._trainer = self._build(job, settings | {"report_to": [], "save_strategy": "no", "disable_tqdm": True})
         self._trainer.remove_callback(transformers.PrinterCallback)
+        self._watching = _Watching(self._trainer)
         self._trainer.add_callback(self._watching)
         # Unlike NCCL's, the gather of the backend that sends nothing is seen by autograd.
         self._trainer.accelerator.gather = torch.no_grad()(self._trainer.accelerator.gather)
@@ -53,7 +54,6 @@ class UnderTrainer:
 
     def advance(self, steps: int, trace: Path | None = None) -> list[Record]:
         self._trainer.args.max_steps, self._watching.trace = steps, trace
-        self._watching.trainer = self._trainer
         self._trainer.train()
         return self._watching.records
 
@@ -86,9 +86,9 @@ class UnderTrl(UnderTrainer):
 class _Watching(transformers.TrainerCallback):
     """Profiles the last step, and keeps the records of all."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self.trace: Path | None = None
-        self.trainer: Any = None
         self.records: list[Record] = []
         self._open = ExitStack()
 
@@ -101,8 +101,8 @@ class _Watching(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         """The only log is the last. `Trainer` skips no step, so a gradient that was not finite is in the weights."""
-        metrics = self.trainer.moe_metrics
+        metrics = self._trainer.moe_metrics
         metrics.meter.flush()
-        trained = (local_tensor(each) for each in self.trainer.model.parameters() if each.requires_grad)
+        trained = (local_tensor(each) for each in self._trainer.model.parameters() if each.requires_grad)
         is_finite = all(each.isfinite().all() for each in trained)
         self.records = [record | {"skipped": not is_finite} for record in metrics.records]
