@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from moe_layer.bench.forced_routing import crowded, crowding
 from moe_layer.bench.link_rates import Collective
 from moe_layer.nn.experts import routed_experts
+from moe_layer.parallel.context import context_of
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.wire import Arrival
@@ -93,6 +94,19 @@ class MirrorSlots:
         return slot.nbytes * (self.size - 1)
 
 
+class MirrorContext:
+    """For context parallelism. Every peer's run of a sequence is a copy of this rank's."""
+
+    def __init__(self, link: Link | None) -> None:
+        self._link = link
+
+    def swap(self, slots: Tensor) -> Arrival:
+        arrived = slots.new_empty(slots.shape)
+        if self._link is None:
+            return lambda: arrived.copy_(slots)
+        return self._link.carry(slots, arrived, slots[1:].nbytes, "all-to-all")
+
+
 class _MirrorCollective:
     """FSDP2's all-gather or reduce-scatter. It calls them on streams of their own."""
 
@@ -138,6 +152,8 @@ def mirror_peers(model: nn.Module, device: torch.device, link: Link | None, *, l
                 wire.takers = crowding(ids, dispatcher.experts_per_rank, ranks, 1 + (load - 1) * ranks / (ranks - 1))
         elif isinstance(dispatcher, AllToAllDispatcher):
             dispatcher.wire = MirrorWire(dispatcher.wire.size, device, link)
+    if (context := context_of(model)) is not None:
+        context.wire = MirrorContext(link)
     collective: Any = _MirrorCollective(link)
     for module in model.modules():
         if isinstance(module, FSDPModule):

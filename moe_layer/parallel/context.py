@@ -8,7 +8,7 @@ layer compiles whole and replays in a CUDA graph.
 import itertools
 import math
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_layer.core.checks import require, require_int
 from moe_layer.parallel.groups import new_group_beside_others, uses_nccl
-from moe_layer.parallel.wire import GroupWire
+from moe_layer.parallel.wire import Arrival, GroupWire
 
 SPLITS_SEQUENCES = "_splits_sequences"  # an attribute of the module that does so
 
@@ -26,11 +26,17 @@ _BY_MODULE: "weakref.WeakKeyDictionary[nn.Module, ContextRanks]" = weakref.WeakK
 _NUMBERS = itertools.count()
 
 
+class SwappingWire(Protocol):
+    def swap(self, slots: Tensor) -> Arrival:
+        """Starts sending `slots[r]` to each rank r. What arrives shares no memory with `slots`."""
+
+
 class ContextRanks:
     """Rank r holds the r-th equal run of each sequence's tokens. S is a sequence's length, and T a run's."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.wire, self.rank, self.size = GroupWire(group), group.rank(), group.size()
+        self.wire: SwappingWire = GroupWire(group)
+        self.rank, self.size = group.rank(), group.size()
         number = next(_NUMBERS)
         _BY_NUMBER[number] = self
         self._handle = torch.tensor(number, device="cpu")  # by which the op finds this object

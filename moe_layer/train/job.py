@@ -19,6 +19,7 @@ from moe_layer.train.checkpoint.saver import Saver
 from moe_layer.train.data import Data
 from moe_layer.train.engines.engine import DTYPES, Engine, build_engine
 from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.launch.host_memory import least_share_of_host_memory
 from moe_layer.train.launch.restarting import plan_ceiling, restarting_if_memory_runs_out
 from moe_layer.train.launch.stopping import stop_requests
 from moe_layer.train.launch.world import World
@@ -58,12 +59,13 @@ def run(command: Command, world: World) -> bool:
 
 def _prepare(command: Command, folder: Path, world: World) -> tuple[Request, Resolved, Data]:
     start = world.ask_first_rank(lambda: find_start(command, folder))
+    on_gloo, host_bytes = dist.get_backend() == "gloo", least_share_of_host_memory(world)
     with blaming_input():
         request = request_of(command, start, world.size)
         agree_on_revision(request.config.model, start.saved.checkpoint if start.saved else None)
         if request.config.train.steps and request.config.checkpoint.saves:
             require_shared(folder, world)
-        hardware = Hardware(world.size, world.gpu_bytes, dist.get_backend() == "gloo", world.rank, plan_ceiling(folder))
+        hardware = Hardware(world.size, world.gpu_bytes, on_gloo, world.rank, plan_ceiling(folder), host_bytes)
         job = resolve(request, hardware)
     assert job.data is not None
     if len(set(world.gather(job.data.fingerprint))) > 1:

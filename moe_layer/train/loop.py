@@ -156,7 +156,7 @@ class Loop:
             norm = engine.step(lr)
             updated = math.isfinite(norm)
             (update_balance if updated else _discard_loads)(engine.model)
-        cp = self.config.parallel.cp
+        cp = self.config.parallel.cp_size
         monitor.end_step(
             step,
             loss=mean_loss,
@@ -166,7 +166,8 @@ class Loop:
             skipped=not updated,
             epoch=self.data.epochs(step),
             source_epochs=self.data.source_epochs(step),
-            micro_batches=batch.micro_batches[world.rank % cp :: cp],  # each counts on one of the ranks that split it
+            micro_batches=batch.micro_batches,
+            own_columns=slice(world.rank % cp, None, cp),
         )
         return updated
 

@@ -29,7 +29,7 @@ class Passes:
     def __init__(self, config: Config, world: World, engine: Engine, monitor: Monitor) -> None:
         train = config.train
         self._world, self._engine, self._fuses_loss = world, engine, train.loss == "fused"
-        self._max_targets, self._cp = 0, config.parallel.cp
+        self._max_targets, self._cp = 0, config.parallel.cp_size
         hf.optimize(engine.model, recompute=train.recompute or "none", compile=bool(train.compile))
         self._step = Step(
             engine.model,

@@ -9,8 +9,10 @@ from moe_layer.bench.forced_routing import SKEWED, route_evenly, skew_routing
 from moe_layer.bench.link_rates import link_seconds
 from moe_layer.bench.lone_rank import lone_world
 from moe_layer.bench.mirror import MirrorSlots, mirror_peers
+from moe_layer.bench.suites import job as job_suite
 from moe_layer.cli import main
 from tests.ranks import run_ranks
+from tests.spies import before
 
 CPU = torch.device("cpu")
 
@@ -39,6 +41,26 @@ def test_one_rank_of_four_runs_alone_through_each_interface(settings, tmp_path):
     speed = results["wires"]["no wire"]
     assert (results["version"], results["ranks"]) == (1, 4)
     assert speed["tokens_per_s_per_gpu"] * speed["time/step_ms"] / 1000 == pytest.approx(2 * 32, rel=1e-3)
+
+
+def flops_and_tokens_of_a_step(settings):
+    """Of rank 0, as its records have them."""
+    records = []
+    before(job_suite, "_speed", records.extend)
+    job = ["model=tiny", "train.device=cpu", "parallel.ep=4", "train.seq_len=256", "--document-tokens", "0"]
+    assert alone(["bench", "job", *job, *settings.split(), "--steps", "1"]) == 0
+    seconds = records[0]["time/step_ms"] / 1000
+    return [records[0][name] * seconds for name in ("tflops_per_gpu", "tokens_per_s_per_gpu")]
+
+
+@pytest.mark.parametrize("through", ["train", pytest.param("loop", marks=pytest.mark.slow)])
+def test_a_rank_that_has_a_quarter_of_a_sequence_counts_a_quarter_of_its_work(through):
+    whole, split = (
+        run_ranks(flops_and_tokens_of_a_step, 1, f"{settings} --through {through}", init_group=False)[0]
+        for settings in ("train.global_batch_size=4", "train.global_batch_size=1 --short-warm-up")
+    )
+    assert whole[1] == pytest.approx(256, rel=1e-3)
+    assert split == pytest.approx([each / 4 for each in whole], rel=0.01)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

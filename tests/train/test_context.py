@@ -1,10 +1,17 @@
 """Jobs with `parallel.cp` give one process's losses and weights, and go on at any other CP."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig
 
 from moe_layer.cli import main
+from moe_layer.train.planning.memory import GIB
+from moe_layer.train.planning.resolve import Hardware, resolve
+from moe_layer.train.run.request import Start, request_of
+from moe_layer.train.settings.arguments import parse
 from tests.train.jobs import Job
 from tests.train.planning.test_plan import QWEN, parts_of
 from tests.train.stock import LIKE_SGD, SIZES, save_stock
@@ -57,6 +64,16 @@ def test_a_run_goes_on_at_any_cp_and_is_that_of_one_process(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_batch_smaller_than_the_ranks_is_split_unasked(tmp_path):
+    small = ("train.global_batch_size=1", "train.micro_batch_size=null")
+    want, got = (job_of(tmp_path / name, "qwen3_moe", *small) for name in ("one", "split"))
+    want.run()
+    assert "Each sequence is split over 2 ranks (parallel.cp=2)" in got.run("train.steps=2", ranks=2)[0].output
+    assert "CP" not in got.run()[0].output
+    assert got.metric("loss") == pytest.approx(want.metric("loss"), rel=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_cp_with_every_ep(family, tmp_path):
     want = job_of(tmp_path / "one", family)
@@ -103,6 +120,7 @@ def test_bf16_follows_the_unsplit_job(tmp_path):
         (("parallel.cp=64",), "64 does not divide a layer's 32 heads"),
         (("parallel.cp=2", "engine=deepspeed"), "engine must be fsdp for parallel.cp=2"),
         (("parallel.cp=2", "--gpus", "8", "train.global_batch_size=2"), "ranks / parallel.cp"),
+        (("--gpus", "64", "train.global_batch_size=1"), "multiple of the 64 ranks, since parallel.cp=64 cannot"),
     ],
 )
 def test_what_cannot_be_split_is_refused_before_the_start(settings, words, capsys):
@@ -119,6 +137,21 @@ def test_the_plan_counts_a_ranks_run_in_the_layers(capsys):
     assert "EP 16, CP 16" in output
     assert long["activations"] == short["activations"]
     assert long["peak"] > short["peak"]
+
+
+def test_sequences_are_split_when_nothing_else_fits_and_the_host_is_used_only_if_it_has_room(capsys):
+    long = ["parallel.ep=8", "train.seq_len=131072", "train.global_batch_size=8"]
+    assert main(["plan", QWEN, *long]) == 0
+    assert re.search(r"split over \d ranks \(parallel.cp=\d\), since nothing else fits", capsys.readouterr().out)
+    assert main(["plan", QWEN, *long, "parallel.cp=1"]) == 1
+    assert "would fit with parallel.cp=2" in capsys.readouterr().out
+
+    request = request_of(parse([QWEN, *long]), Start(Path("run")), 8)
+    roomy, short = (
+        resolve(request, Hardware(8, 79 * GIB + GIB // 5, host_bytes=host * GIB), for_data=False).plan
+        for host in (200, 50)
+    )
+    assert (roomy.choice.offloads, short.choice.offloads, short.fits) == (True, False, True)
 
 
 @pytest.mark.gpu

@@ -33,6 +33,7 @@ class Job:
             return self.source.build(device=device).train()
         # On real ranks the fast path would choose the dispatch as the planner has.
         layout = {"ep_size": config.parallel.ep, "dispatch": config.parallel.dispatch, "device": device}
+        layout["cp_size"] = config.parallel.cp_size
         compute_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
         return self.source.build(compute_dtype=compute_dtype, **layout).train()
 

@@ -41,8 +41,9 @@ class OwnLoop:
             self._optimizer.step()
             self._optimizer.zero_grad()
             moe_layer.update_balance(self.model)
+        cp = self._job.config.parallel.cp_size
         for micro_batch in micro_batches:
-            meter.count_tokens(micro_batch["position_ids"])
+            meter.count_tokens(micro_batch["position_ids"][:, self._job.world.rank % cp :: cp])
         meter.add({"grad_norm": self._optimizer.grad_norm})
         meter.end_step(self._done)
 

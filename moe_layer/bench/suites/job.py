@@ -75,7 +75,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="even",
         help="skewed also times the busiest rank under an uneven router, without rebalancing and with it (%(default)s)",
     )
-    parser.add_argument("--no-link", action="store_true", help="skip the run on the modelled link")
+    wires = parser.add_mutually_exclusive_group()
+    wires.add_argument("--no-link", action="store_true", help="skip the run on the modelled link")
+    wires.add_argument("--only-link", action="store_true", help="skip the run with no wire")
+    parser.add_argument("--short-warm-up", action="store_true", help="warm up on few micro-batches of short documents")
     parser.add_argument("--no-profile", action="store_true", help="skip the profiled step")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also list the N slowest kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -129,13 +132,19 @@ def _measure(
     config = changed(job.config, {"train.steps": 0, "train.eval_every": 0, "train.profile_step": None})
     train, (planned, source) = config.train, random_model(config)
     conditions = _conditions(config, world, args, is_alone)
+    if args.through in ("trainer", "trl") and train.global_batch_size % (world.size * (train.micro_batch_size or 1)):
+        raise ValueError(f"--through {args.through} gives every rank batches of its own: raise train.global_batch_size")
 
-    data = RandomDocuments(train, world, source.config.get_text_config().vocab_size, args.document_tokens)
+    data = RandomDocuments(config, world, source.config.get_text_config().vocab_size, args.document_tokens)
     module, name = _INTERFACES[args.through].split(".")
     kind = getattr(importlib.import_module(f"moe_layer.bench.interfaces.{module}"), name)
     steps = len(conditions) * (_WARM_UP_STEPS + args.steps) + 1
     with closing(kind(Job(config, source, world, data, folder), steps)) as interface:
-        route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * train.seq_len), device)
+        run_tokens = -(-train.seq_len // config.parallel.cp_size)
+        route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * run_tokens), device)
+        if args.short_warm_up:
+            later = (_WARM_UP_STEPS + index * (args.steps + 1) for index in range(len(conditions)))
+            data.short_steps = {*range(1, _WARM_UP_STEPS), *later}
         for name, condition in conditions.items():
             if is_alone:
                 mirror_peers(interface.model, device, condition.link, load=condition.load)
@@ -192,7 +201,7 @@ def _conditions(config: Config, world: World, args: argparse.Namespace, is_alone
     if is_alone and world.size > 1 and world.device.type == "cuda" and not args.no_link:
         from moe_layer.bench.link import ModelledLink  # imports Triton
 
-        conditions = {"modelled link": _Condition(ModelledLink(world.device)), **conditions}
+        conditions = {"modelled link": _Condition(ModelledLink(world.device)), **({} if args.only_link else conditions)}
     if args.routing == "skewed":
         if config.parallel.ep == 1 or (is_alone and config.parallel.dispatch != "fixed"):
             raise ValueError(

@@ -5,6 +5,7 @@ would. So a gradient is the mean over ranks of each rank's loss, as it is withou
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,13 +32,22 @@ def obstacle_to_splitting(model: Any, size: int) -> str | None:
         return f"{type(mixers[0]).__name__} needs each document whole"
     if any(counter.config.capacity_factor is not None for _, counter in load_counters(model)):
         return "its capacity_factor would drop other pairs"
-    config = model.config.get_text_config()
-    rope = tree_leaves(getattr(config, "rope_parameters", None))
+    rope = tree_leaves(getattr(model.config.get_text_config(), "rope_parameters", None))
     if kind := next((kind for kind in _ROPE_BY_LENGTH if kind in rope), None):
         return f"its rotary embedding of the type {kind} depends on the longest position that a rank sees"
+    uneven = (heads for heads in _head_counts(model) if heads % size)
+    return next((f"{size} does not divide a layer's {heads} heads" for heads in uneven), None)
+
+
+def largest_cp_size(model: Any) -> int:
+    """Its divisors are the numbers of ranks that can split this model's sequences."""
+    return math.gcd(*_head_counts(model)) if obstacle_to_splitting(model, 1) is None else 1
+
+
+def _head_counts(model: Any) -> list[int]:
+    config, mixers = model.config.get_text_config(), recurrent_mixers(model)
     counts = [each.num_attention_heads for each in getattr(config, "per_layer_config", None) or [config]]
-    counts += [getattr(mixer, name, 0) for mixer in recurrent_mixers(model) for name in ("num_heads", "num_v_heads")]
-    return next((f"{size} does not divide a layer's {heads} heads" for heads in counts if heads % size), None)
+    return counts + [getattr(mixer, name, 0) for mixer in mixers for name in ("num_heads", "num_v_heads")]
 
 
 def require_same_batch(ranks: ContextRanks, agree: Agreement, given: dict[str, Any], *, may_wait: bool) -> None:

@@ -47,7 +47,7 @@ def build_engine(source: Source, config: Config, world: World) -> Engine:
     if config.engine.name == "deepspeed":
         engine = DeepSpeedEngine(source, config, world, layout)
     else:
-        engine = FSDPEngine(source, config, world, layout | {"cp_size": parallel.cp})
+        engine = FSDPEngine(source, config, world, layout | {"cp_size": parallel.cp_size})
     engine.model.train()
     engine.model.config.architectures = [type(engine.model).__name__.removeprefix("FSDP")]  # for the checkpoints
     return engine

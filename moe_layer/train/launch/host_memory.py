@@ -1,9 +1,13 @@
 """How much host memory a rank may still take."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from moe_layer.parallel.startup.devices import host_name
+from moe_layer.train.launch.world import World
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By the controller that /proc/self/cgroup names (none in version 2): the limit's file, and what counts against it.
@@ -11,6 +15,13 @@ _MEMORY_CONTROLLERS = {
     "": ("memory.max", ("anon", "shmem")),
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
+
+
+def least_share_of_host_memory(world: World) -> int:
+    """What each rank may take, if those of a host share what is free. Call it on every rank."""
+    hosts = world.gather((host_name(), free_host_memory()))
+    ranks_on = Counter(host for host, _ in hosts)
+    return min(free // ranks_on[host] for host, free in hosts)
 
 
 def free_host_memory() -> int:

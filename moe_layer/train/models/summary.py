@@ -47,7 +47,7 @@ def describe(model: Any, config: Config, world: World) -> list[str]:
 
 def describe_layout(config: Config) -> str:
     parallel = config.parallel
-    return f"EP {parallel.ep}" if parallel.cp == 1 else f"EP {parallel.ep}, CP {parallel.cp}"
+    return f"EP {parallel.ep}" if parallel.cp_size == 1 else f"EP {parallel.ep}, CP {parallel.cp}"
 
 
 def _beyond_positions(config: Any, seq_len: int) -> list[str]:

@@ -102,17 +102,20 @@ class Monitor:
         epoch: float | None = None,
         source_epochs: Mapping[str, float] = _NONE,
         micro_batches: Sequence["MicroBatch"] = (),
+        own_columns: slice = slice(None),
     ) -> None:
         """Call it after `update_balance`. `loss` and `tokens` are those of the global batch.
 
-        `micro_batches` are this rank's, on the host. Their documents say how much work attention had.
+        `micro_batches` are this rank's, on the host. Their documents say how much work attention had. Ranks
+        that split the same sequences each count their `own_columns` of them.
         """
         self._meter.add({"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens, "skipped": skipped})
         if epoch is not None:
             self._meter.add({"epoch": epoch})
         self._meter.add({f"{SOURCE_EPOCH}/{name}": each for name, each in source_epochs.items()})
         for micro in micro_batches:
-            self._meter.count_tokens(micro.position_ids, micro.mask)
+            mask = None if micro.mask is None else micro.mask[:, own_columns]
+            self._meter.count_tokens(micro.position_ids[:, own_columns], mask)
         self._meter.end_step(step, with_loads=step in (1, self._steps) or step % _STEPS_BETWEEN_HEAT_MAPS == 0)
 
     def evaluation(self, step: int, loss: Tensor | float, by_source: Mapping[str, float] = _NONE) -> None:

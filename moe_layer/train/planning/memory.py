@@ -17,6 +17,7 @@ def usable_bytes(gpu_bytes: int, ranks: int) -> int:
 
 
 def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
+    setup = setup.under(choice)
     lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup, choice)
     passing = max(_moments_of_a_step(setup, choice), key=lambda parts: sum(parts.values()))
     holes = setup.activations.holes(choice.micro_batch_size * setup.run_tokens)

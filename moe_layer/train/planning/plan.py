@@ -7,6 +7,7 @@ from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import GIB, memory_parts, peak_bytes, usable_bytes
 from moe_layer.train.planning.search import choose, next_smaller, remedies
 from moe_layer.train.planning.setup import Choice, Setup, setup_of
+from moe_layer.train.planning.storage import host_bytes_in_training
 from moe_layer.train.settings.config import Config
 
 _MARGIN_OF_ERROR = 0.1
@@ -68,6 +69,7 @@ def plan_job(
     *,
     earlier: Config | None = None,
     ceiling: int | None = None,
+    host_bytes: int | None = None,
 ) -> Plan:
     """Keeps what the settings fix, and changes nothing in them. `gpu_bytes` is a GPU's whole memory.
 
@@ -75,6 +77,7 @@ def plan_job(
         earlier: the settings that the run has had so far. Their choices stay while they fit, so that its sums keep
             their order.
         ceiling: the `next_peak_bytes` of a plan that has run out of memory.
+        host_bytes: the host memory that is free for each rank, if that is known.
     """
     setup, reasons = setup_of(config, source, ranks), []
     if setup.micro_batch_size is None and (tied_by := _what_depends_on_the_micro_batch(config, setup)):
@@ -86,25 +89,47 @@ def plan_job(
     if earlier is not None and peak_bytes(setup, choice) > room:
         choice = choose(setup, room)
     if choice.offloads and setup.offloads is None:
-        reasons.append("The optimizer's state is kept in host memory (optimizer.offload), since nothing else fits")
+        on_gpus = choose(replace(setup, offloads=False), room)
+        needs_the_host = peak_bytes(setup, on_gpus) > room
+        on_host = host_bytes_in_training(setup.under(choice), saves=config.checkpoint.saves)
+        if not needs_the_host and host_bytes is not None and on_host > host_bytes:
+            choice = on_gpus
+        else:
+            why = _why(is_needed=needs_the_host)
+            reasons.append(f"The optimizer's state is kept in host memory (optimizer.offload), since {why}")
+    if choice.cp > setup.cp:
+        needs_splitting = peak_bytes(setup, choose(replace(setup, is_cp_open=False), room)) > room
+        reasons.append(say_split(choice.cp, _why(is_needed=needs_splitting)))
+    elif choice.cp > 1 and setup.is_cp_open:
+        reasons.append(say_split(choice.cp))
 
-    seconds, smaller = step_seconds(setup, choice), next_smaller(setup, choice)
+    chosen, smaller = setup.under(choice), next_smaller(setup, choice)
+    seconds = step_seconds(chosen, choice)
     return Plan(
         choice,
         "fixed" if setup.fixed_dispatch else "counted",
-        setup.rows // choice.micro_batch_size,
+        chosen.rows // choice.micro_batch_size,
         memory_parts(setup, choice),
         usable,
-        (seconds, seconds + attention_seconds(setup, choice)),
+        (seconds, seconds + attention_seconds(chosen, choice)),
         smaller and peak_bytes(setup, smaller),
         [] if peak_bytes(setup, choice) <= usable else remedies(setup, gpu_bytes),
         reasons,
     )
 
 
+def say_split(cp: int, why: str = "a step has fewer sequences than there are ranks") -> str:
+    return f"Each sequence is split over {cp} ranks (parallel.cp={cp}), since {why}"
+
+
+def _why(*, is_needed: bool) -> str:
+    return "nothing else fits" if is_needed else "what fits without that is slower"
+
+
 def _as_before(setup: Setup, earlier: Config) -> Setup:
     names = ("micro_batch_size", "recompute", "reduce_once")
-    return replace(setup, **{name: getattr(earlier.train, name) for name in names if getattr(setup, name) is None})
+    kept = {name: getattr(earlier.train, name) for name in names if getattr(setup, name) is None}
+    return replace(setup, **kept, cp=earlier.parallel.cp_size, is_cp_open=False)
 
 
 def _what_depends_on_the_micro_batch(config: Config, setup: Setup) -> str | None:

@@ -13,16 +13,17 @@ from moe_layer.train.checkpoint.manifest import Manifest
 from moe_layer.train.data import Data, load_tokenizer, seq_len_for
 from moe_layer.train.models.lora import LoraPlan, plan_lora
 from moe_layer.train.models.source import Source, check_expert_count, files_of, new_model, resumed_model
-from moe_layer.train.planning.plan import Plan, plan_job
+from moe_layer.train.planning.plan import Plan, plan_job, say_split
 from moe_layer.train.planning.setup import Choice
 from moe_layer.train.planning.sizes import empty_model
 from moe_layer.train.run.agreement import require_agreement
 from moe_layer.train.run.messages import nothing_left
 from moe_layer.train.run.request import Request, Start
-from moe_layer.train.settings.config import Config, by_key, changed
+from moe_layer.train.settings.config import Config, by_key, changed, least_cp_size
 from moe_layer.train.settings.values import as_arguments
 
-_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once", "optimizer.offload")  # as in `Choice`
+# In the order of `Choice`.
+_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once", "optimizer.offload", "parallel.cp")
 _STEPS_BETWEEN_MOVES = 100
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
 
@@ -36,6 +37,7 @@ class Hardware:
     talks_through_host: bool = False  # as gloo does
     rank: int = 0
     plan_ceiling: int | None = None  # bytes; larger plans have run out of memory
+    host_bytes: int | None = None  # free for each rank, on the host that has least; None: not known
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
     check_expert_count(source, config.parallel.ep)
     lora = _plan_lora(source, config, start) if for_weights else None
     skeleton = empty_model(source)
-    _require_splittable(skeleton, config.parallel.cp)
+    _require_splittable(skeleton, config, hardware.ranks)
     config, notes = _with_packing(_with_rebalancing(config, skeleton), skeleton)
     if for_data:
         if saved is None:
@@ -83,6 +85,8 @@ def resolve(request: Request, hardware: Hardware, *, for_weights: bool = True, f
         config = _with_seq_len(config, source, tokenizer)
 
     config, plan = _with_speed_settings(config, source, hardware, saved)
+    if plan is None and request.config.parallel.cp is None and config.parallel.cp_size > 1:
+        notes.append(say_split(config.parallel.cp_size))
     job = Resolved(config, source, plan, (*notes, *(plan.lines() if plan else ()), *request.notes), tokenizer)
     if plan is not None and plan.cannot_fit:
         raise DoesNotFitError(job, plan)
@@ -143,9 +147,13 @@ def _require_a_tokenizer(config: Config, source: Source) -> None:
         )
 
 
-def _require_splittable(skeleton: nn.Module, cp: int) -> None:
-    if cp > 1 and (obstacle := obstacle_to_splitting(skeleton, cp)) is not None:
-        raise ValueError(f"parallel.cp={cp} cannot split this model's sequences: {obstacle}")
+def _require_splittable(skeleton: nn.Module, config: Config, ranks: int) -> None:
+    if (cp := least_cp_size(config, ranks)) == 1 or (obstacle := obstacle_to_splitting(skeleton, cp)) is None:
+        return
+    refusal = f"parallel.cp={cp} cannot split this model's sequences: {obstacle}"
+    if config.parallel.cp is None:
+        refusal = f"train.global_batch_size must be a multiple of the {ranks} ranks, since {refusal}"
+    raise ValueError(refusal)
 
 
 def _with_rebalancing(config: Config, skeleton: nn.Module) -> Config:
@@ -185,19 +193,30 @@ def _with_speed_settings(
     """These change a job's speed and memory, and not its results."""
     train = config.train
     if hardware.gpu_bytes is None:
-        share = train.global_batch_size * config.parallel.cp // hardware.ranks
-        choice = Choice(train.fallback_micro_batch_size or share, "none")
+        cp = least_cp_size(config, hardware.ranks)
+        choice = Choice(
+            train.fallback_micro_batch_size or train.global_batch_size * cp // hardware.ranks, "none", cp=cp
+        )
         return _filled(config, dict(zip(_PLANNED, choice, strict=True))), None
 
-    is_alike = saved is not None and _layout(saved.config, saved.ranks) == _layout(config, hardware.ranks)
-    earlier = saved.config if saved is not None and is_alike else None
-    plan = plan_job(config, source, hardware.ranks, hardware.gpu_bytes, earlier=earlier, ceiling=hardware.plan_ceiling)
+    plan = plan_job(
+        config,
+        source,
+        hardware.ranks,
+        hardware.gpu_bytes,
+        earlier=saved.config if saved is not None and _is_laid_out_alike(saved, config, hardware.ranks) else None,
+        ceiling=hardware.plan_ceiling,
+        host_bytes=hardware.host_bytes,
+    )
     choice = plan.choice._replace(offloads=plan.choice.offloads and config.engine.name == "fsdp")  # not DeepSpeed's own
     return _filled(config, dict(zip(_PLANNED, choice, strict=True)) | {"parallel.dispatch": plan.dispatch}), plan
 
 
-def _layout(config: Config, ranks: int) -> tuple[int, ...]:
-    return ranks, config.parallel.ep, config.parallel.cp, config.train.global_batch_size
+def _is_laid_out_alike(saved: Manifest, config: Config, ranks: int) -> bool:
+    """A CP that the run was told to take is not one that it has chosen."""
+    then, now = ((each.parallel.ep, each.train.global_batch_size) for each in (saved.config, config))
+    had_cp = config.parallel.cp in (saved.asked.parallel.cp, saved.config.parallel.cp_size)
+    return (saved.ranks, *then) == (ranks, *now) and had_cp
 
 
 def _open_data(config: Config, source: Source, tokenizer: Any, hardware: Hardware, saved: Manifest | None) -> Data:
@@ -213,8 +232,8 @@ def _open_data(config: Config, source: Source, tokenizer: Any, hardware: Hardwar
         micro_batch_size=train.micro_batch_size,
         seed=train.seed,
         vocab_size=source.config.get_text_config().vocab_size,
-        data_rank=hardware.rank // config.parallel.cp,
-        readers=hardware.ranks // config.parallel.cp,
+        data_rank=hardware.rank // config.parallel.cp_size,
+        readers=hardware.ranks // config.parallel.cp_size,
         saved=earlier.data if earlier else None,
         resumes=saved is not None,
     )

@@ -1,10 +1,11 @@
 """The quickest choice that fits, and the changes that would make room where none does."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from moe_layer.step.recompute import LEVELS
-from moe_layer.train.planning.cost import step_seconds
+from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import peak_bytes, usable_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
@@ -12,15 +13,19 @@ _AS_QUICK = 1.01  # less is not worth memory
 _CLEARLY_SMALLER = 0.95
 _MOST_RANKS = 4096  # that a remedy names
 _SHORTEST_ROW = 512
+_LONGEST_FOR_SHORT_DOCUMENTS = 8192  # tokens; a job asks for longer sequences because its documents are long
 
 
 def choose(setup: Setup, room: int) -> Choice:
-    """Of those that fit and are about the quickest, the smallest. If nothing fits, the smallest of all."""
-    if fitting := _within(setup, room):
-        fitting = [choice for choice in fitting if not choice.offloads] or fitting
-        seconds = {choice: step_seconds(setup, choice) for choice in fitting}
+    """Of those that fit and are about the quickest, the smallest. If nothing fits, the smallest of all.
+
+    State on the host and split sequences come into question only if nothing fits without them.
+    """
+    plain = replace(setup, offloads=bool(setup.offloads), is_cp_open=False)
+    if fitting := _within(plain, room) or _within(setup, room):
+        seconds = {choice: _seconds(setup, choice) for choice in fitting}
         quick = [choice for choice in fitting if seconds[choice] <= _AS_QUICK * min(seconds.values())]
-        return min(quick, key=lambda choice: peak_bytes(setup, choice))
+        return min(quick, key=lambda choice: (choice.offloads, choice.cp, peak_bytes(setup, choice)))
     return min(_choices(setup), key=lambda choice: peak_bytes(setup, choice))
 
 
@@ -47,13 +52,27 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
     return []
 
 
+def _seconds(setup: Setup, choice: Choice) -> float:
+    setup, has_long_documents = setup.under(choice), setup.seq_len > _LONGEST_FOR_SHORT_DOCUMENTS
+    return step_seconds(setup, choice) + (attention_seconds(setup, choice) if has_long_documents else 0)
+
+
 def _choices(setup: Setup) -> Iterator[Choice]:
+    for cp in [setup.cp, *(_larger_cp(setup) if setup.is_cp_open else ())]:
+        yield from _choices_at_one_cp(replace(setup, cp=cp))
+
+
+def _larger_cp(setup: Setup) -> list[int]:
+    return [cp for cp in _divisors(math.gcd(setup.largest_cp, setup.ranks)) if cp > setup.cp and cp % setup.cp == 0]
+
+
+def _choices_at_one_cp(setup: Setup) -> Iterator[Choice]:
     for size in [setup.micro_batch_size] if setup.micro_batch_size else _divisors(setup.rows):
         for recompute in [setup.recompute] if setup.recompute else LEVELS:
             may_wait = size < setup.rows and setup.zero_stage is None and not (setup.packed and setup.ranks == 1)
             for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
                 for offloads in (False, True) if setup.offloads is None else [setup.offloads]:
-                    yield Choice(size, recompute, once, offloads)
+                    yield Choice(size, recompute, once, offloads, setup.cp)
 
 
 def _within(setup: Setup, room: int) -> list[Choice]:
@@ -116,6 +135,11 @@ def _state_on_the_host(setup: Setup) -> Changes:
         yield "optimizer.offload=true", replace(setup, offloads=True)
 
 
+def _split_sequences(setup: Setup) -> Changes:
+    for cp in () if setup.is_cp_open else _larger_cp(setup):
+        yield f"parallel.cp={cp}", replace(setup, cp=cp)
+
+
 def _smaller_adapters(setup: Setup) -> Changes:
     if not setup.lora_rank:
         yield "lora.rank=16", replace(setup, lora_rank=16)
@@ -134,11 +158,14 @@ def _shorter_rows(setup: Setup) -> Changes:
 
 
 def _more_gpus(setup: Setup) -> Changes:
-    ranks = 2 * setup.ranks
-    while ranks <= _MOST_RANKS and setup.global_batch_size % (ranks // setup.cp * (setup.micro_batch_size or 1)) == 0:
+    ranks, cp, batch = setup.ranks, setup.cp, setup.global_batch_size
+    while (ranks := 2 * ranks) <= _MOST_RANKS:
+        if setup.is_cp_open and batch < ranks and setup.largest_cp % (needed := ranks // math.gcd(ranks, batch)) == 0:
+            cp = needed
+        if batch % (ranks // cp * (setup.micro_batch_size or 1)):
+            return
         ep = _possible_ep(setup, ranks)[-1]
-        yield f"{ranks} GPUs with parallel.ep={ep}", replace(setup, ranks=ranks, ep=ep)
-        ranks *= 2
+        yield f"{ranks} GPUs with parallel.ep={ep}", replace(setup, ranks=ranks, ep=ep, cp=cp)
 
 
 def _possible_ep(setup: Setup, ranks: int) -> list[int]:
@@ -151,6 +178,7 @@ _KINDS = (
     _usual_settings,
     _more_expert_parallelism,
     _state_on_the_host,
+    _split_sequences,
     _leaner_optimizer,
     _smaller_adapters,
     _packed_experts,

@@ -1,8 +1,9 @@
 """All that a job's memory and time depend on, as one value that can be varied."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from moe_layer.hf.fast.context import largest_cp_size
 from moe_layer.lora.files import stored_settings
 from moe_layer.optim.rules import state_bytes
 from moe_layer.parallel.checkpoint.manifest import read_manifest
@@ -11,7 +12,7 @@ from moe_layer.step.activations import Activations
 from moe_layer.train.models.lora import experts_format
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
-from moe_layer.train.settings.config import Config
+from moe_layer.train.settings.config import Config, least_cp_size, may_split_sequences
 
 
 class Choice(NamedTuple):
@@ -21,6 +22,7 @@ class Choice(NamedTuple):
     recompute: str
     reduces_once: bool = False  # weights stay gathered, and their gradients unreduced, through a step
     offloads: bool = False  # the optimizer's state is in host memory
+    cp: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class Setup:
     adapts_experts: bool = True  # if there are adapters
     optimizer: str = "adamw"
     cp: int = 1
+    is_cp_open: bool = False  # `cp` is then the least that the batch allows
+    largest_cp: int = 1  # that the model and the other settings allow; its divisors do too
+
+    def under(self, choice: Choice) -> "Setup":
+        """Memory and time are counted on this."""
+        return replace(self, micro_batch_size=choice.micro_batch_size, offloads=choice.offloads, cp=choice.cp)
 
     @property
     def rows(self) -> int:
@@ -134,7 +142,9 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         dispatch=config.parallel.dispatch or ("counted" if _suits_counted_dispatch(config, sizes) else None),
         compiled=train.compile is not False,
         optimizer=config.optimizer.name,
-        cp=config.parallel.cp,
+        cp=least_cp_size(config, ranks),
+        is_cp_open=config.parallel.cp is None,
+        largest_cp=largest_cp_size(model) if may_split_sequences(config) else 1,
     )
 
 

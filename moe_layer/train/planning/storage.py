@@ -18,17 +18,24 @@ class Storage(NamedTuple):
 
 def plan_storage(config: Config, source: Source, ranks: int) -> Storage:
     setup = setup_of(config, source, ranks)
-    model, stored = setup.model, setup.trained
-    stored += 0 if setup.lora_rank else model.frozen_dense + model.frozen_experts
-    # DeepSpeed's checkpoints hold the weights, and their fp32 masters too.
-    checkpoint = stored * (4 + (setup.itemsize if setup.zero_stage else 0)) + setup.state_bytes
+    checkpoint = _checkpoint_bytes(setup)
     disk = checkpoint * config.checkpoint.most_on_disk(1, config.train.steps)
-    saving = checkpoint / ranks if config.checkpoint.saves else 0
-    offloaded = 0.0
-    if setup.offloads:  # DeepSpeed's masters and gradients go with the moments
-        offloaded = (setup.state_bytes + (0 if setup.zero_stage is None else 8 * setup.trained)) / ranks
-    host = max(saving + offloaded, _loading(setup, source))
+    host = max(host_bytes_in_training(setup, saves=config.checkpoint.saves), _loading(setup, source))
     return Storage(checkpoint, int(disk + _own_base(setup, source)), int(host))
+
+
+def host_bytes_in_training(setup: Setup, *, saves: bool) -> float:
+    """Of one rank: the state that lives there, and the copy that a save makes."""
+    offloaded = 0
+    if setup.offloads:  # DeepSpeed's masters and gradients go with the moments
+        offloaded = setup.state_bytes + (0 if setup.zero_stage is None else 8 * setup.trained)
+    return (offloaded + saves * _checkpoint_bytes(setup)) / setup.ranks
+
+
+def _checkpoint_bytes(setup: Setup) -> int:
+    """DeepSpeed's checkpoints hold the weights, and their fp32 masters too."""
+    stored = setup.trained + (0 if setup.lora_rank else setup.model.frozen_dense + setup.model.frozen_experts)
+    return stored * (4 + (setup.itemsize if setup.zero_stage else 0)) + setup.state_bytes
 
 
 def _loading(setup: Setup, source: Source) -> float:

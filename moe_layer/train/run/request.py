@@ -11,7 +11,7 @@ from moe_layer.train.migrations import without_activation_checkpointing
 from moe_layer.train.run.name import HOW_TO_RUN, folder_of, unused_beside
 from moe_layer.train.settings.checks import check
 from moe_layer.train.settings.command import Command
-from moe_layer.train.settings.config import DEFAULTS, Config, by_key, changed, flatten
+from moe_layer.train.settings.config import DEFAULTS, Config, by_key, changed, flatten, least_cp_size
 from moe_layer.train.settings.values import as_arguments
 
 _FOR_ONE_JOB = ("checkpoint.allow_changes",)
@@ -83,11 +83,12 @@ def request_of(command: Command, start: Start, ranks: int | None) -> Request:
 def _refitted(config: Config, command: Command, ranks: int) -> dict[str, Any]:
     """The nearest values for those of the run's layout that were not typed and cannot stay."""
     parallel, train = config.parallel, config.train
-    values: dict[str, Any] = {"parallel.ep": math.gcd(parallel.ep, ranks), "parallel.cp": math.gcd(parallel.cp, ranks)}
+    cp = math.gcd(least_cp_size(config, ranks), ranks)
+    values: dict[str, Any] = {"parallel.ep": math.gcd(parallel.ep, ranks), "parallel.cp": parallel.cp and cp}
     if (parallel.ep if "parallel.ep" in command.typed else values["parallel.ep"]) == 1:
         values |= {key: None for key in ("parallel.rebalance_every", "parallel.max_rows") if by_key(config)[key]}
     if train.micro_batch_size is not None:
-        share = train.global_batch_size * values["parallel.cp"] // ranks
+        share = train.global_batch_size * cp // ranks
         values["train.micro_batch_size"] = math.gcd(train.micro_batch_size, share)
     return _differing(changed(config, {key: values[key] for key in values if key not in command.typed}), config)
 

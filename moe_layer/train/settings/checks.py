@@ -8,7 +8,7 @@ from moe_layer.core.checks import require, require_int
 from moe_layer.core.constraints import check_fields
 from moe_layer.lora.adding import check_settings
 from moe_layer.train.monitor.config import require_tensorboard
-from moe_layer.train.settings.config import DEFAULTS, Config, flatten
+from moe_layer.train.settings.config import DEFAULTS, Config, flatten, least_cp_size
 
 _ALIKE = 0.65  # by difflib's measure, from which a name is worth suggesting
 # Words that other trainers have, for which the nearest spelling among ours means something else.
@@ -46,7 +46,7 @@ def check(config: Config, world_size: int) -> None:
     if unknown := [key for key in config.checkpoint.allow_changes if key not in changeable]:
         raise ValueError(f"checkpoint.allow_changes: {no_such_setting(unknown[0], changeable)}")
 
-    train, model, ep, cp = config.train, config.model, config.parallel.ep, config.parallel.cp
+    train, model, ep, cp = config.train, config.model, config.parallel.ep, least_cp_size(config, world_size)
     require(world_size % ep == 0, "parallel.ep", f"a divisor of the number of ranks ({world_size})", ep)
     require(world_size % cp == 0, "parallel.cp", f"a divisor of the number of ranks ({world_size})", cp)
     readers, name = world_size // cp, "ranks" if cp == 1 else "ranks / parallel.cp"
@@ -89,7 +89,7 @@ def _check_engine(config: Config) -> None:
         return
     require_int("engine.zero_stage", engine.zero_stage, 0)
     only_with_fsdp = {
-        f"parallel.cp={config.parallel.cp}": config.parallel.cp > 1,
+        f"parallel.cp={config.parallel.cp}": config.parallel.cp_size > 1,
         "train.reduce_once=true": config.train.reduce_once,
         f"optimizer.name={optimizer.name}": optimizer.name != "adamw",
         "optimizer.precision=lean": optimizer.precision == "lean",

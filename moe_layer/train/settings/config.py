@@ -63,7 +63,7 @@ class EngineConfig:
 @dataclass(frozen=True)
 class ParallelConfig:
     ep: Annotated[int, at_least(1)] = 1
-    cp: Annotated[int, at_least(1)] = 1  # ranks that split each sequence between them
+    cp: Annotated[int | None, at_least(1)] = None  # ranks that split each sequence; None: only if nothing else fits
     max_rows: Annotated[int | None, at_least(1)] = None  # that a rank accepts in one layer; None: dropless
     dispatch: Annotated[str | None, one_of("counted", "fixed")] = None  # None: the quicker one for this job
     # Steps between chances to move experts between ranks. 0: never. None: 100, wherever they can move.
@@ -72,8 +72,13 @@ class ParallelConfig:
     start_timeout: Annotated[float, POSITIVE] = 21600.0  # before that, when a rank may be downloading or tokenising
 
     @property
+    def cp_size(self) -> int:
+        """Once the job has chosen."""
+        return self.cp or 1
+
+    @property
     def fewest_ranks(self) -> int:
-        return max(math.lcm(self.ep, self.cp), 1)
+        return max(math.lcm(self.ep, self.cp_size), 1)
 
 
 @dataclass(frozen=True)
@@ -181,6 +186,18 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+def may_split_sequences(config: Config) -> bool:
+    """Unasked. With `max_rows`, other rows would be dropped."""
+    return config.engine.name == "fsdp" and config.parallel.max_rows is None
+
+
+def least_cp_size(config: Config, ranks: int) -> int:
+    """`parallel.cp`. If that is open, it is 1 unless a step has fewer sequences than there are ranks."""
+    batch = config.train.global_batch_size
+    must_split = batch < ranks and may_split_sequences(config)
+    return config.parallel.cp or (ranks // math.gcd(ranks, batch) if must_split else 1)
 
 
 def moe_overrides(config: Config) -> dict[str, Any]:
