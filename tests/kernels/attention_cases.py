@@ -27,7 +27,7 @@ def launches_for(gpu, heads, S, softcap):
 
 def main(queries, keys, width, value_width, softcap=None):
     gpu, heads = GPUS["sm_90"], Heads(queries, keys, width, value_width)
-    for launch, at_another_length in zip(*(launches_for(gpu, heads, S, softcap) for S in (4096, 1)), strict=True):
+    for launch, at_another_length in zip(*(launches_for(gpu, heads, S, softcap) for S in (1024, 1)), strict=True):
         kernel = compile_for(gpu, launch)
         assert compile_for(gpu, at_another_length) is kernel, f"{kernel.name} is compiled again for another length"
         assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"

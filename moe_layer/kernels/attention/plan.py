@@ -12,6 +12,7 @@ from moe_layer.kernels.runtime.launch import next_power_of_2
 QUERY_ROWS = 128  # of a tile of queries, which has a row for each of its tokens and heads
 KEY_ROWS = 64
 SUBTILE = 64  # columns of a result that are stored at a time
+WIDEST_RESULT = 256  # columns that the registers of a consumer hold
 _LARGEST_PACK = 8
 
 
@@ -73,6 +74,7 @@ TUNINGS = {
         64: Tuning(128, (2, 4, 4), 1),
         128: Tuning(128, (1, 2, 3), 2),
         256: Tuning(64, (1, 2, 2), 2),
+        512: Tuning(32, (1, 2, 1), 1),
     },
     "attention_dq": {
         64: Tuning(128, (2, 4, 4), 1),

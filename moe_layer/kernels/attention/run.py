@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.kernels.attention import wide
 from moe_layer.kernels.attention.forward import forward_kernel
 from moe_layer.kernels.attention.key_order import longest_first, span_ends
 from moe_layer.kernels.attention.key_value_grad import key_value_grad_kernel
-from moe_layer.kernels.attention.plan import KEY_ROWS, QUERY_ROWS, SUBTILE, Heads, Plan, plan_for
+from moe_layer.kernels.attention.plan import KEY_ROWS, QUERY_ROWS, SUBTILE, WIDEST_RESULT, Heads, Plan, plan_for
 from moe_layer.kernels.attention.query_grad import query_grad_kernel
 from moe_layer.kernels.gemm.hopper.gluon import Descriptor, gl
 from moe_layer.kernels.runtime.launch import gpu_of, launch
@@ -27,11 +28,12 @@ def forward(
     lse: Tensor,
 ) -> None:
     """Fills `out`, and `lse` with the logarithm to base 2 of each softmax's denominator."""
-    plan = plan_for("attention", Heads.of(query, value), softcap)
     query, key, value = map(_suited_to_tma, (query, key, value))
-    operands = *_query_tile_operands(query, key, value, plan), _packs(out, QUERY_ROWS // 2, SUBTILE, plan)
-    arguments = *operands, lse, starts, sinks, starts.new_zeros(1), scale
-    _launch(forward_kernel, lse.numel() // QUERY_ROWS, arguments, starts, plan)
+    for values, results in zip(value.split(WIDEST_RESULT, 3), out.split(WIDEST_RESULT, 3), strict=True):
+        plan = plan_for("attention", Heads.of(query, values), softcap)
+        operands = *_query_tile_operands(query, key, values, plan), _packs(results, QUERY_ROWS // 2, SUBTILE, plan)
+        arguments = *operands, lse, starts, sinks, starts.new_zeros(1), scale
+        _launch(forward_kernel, lse.numel() // QUERY_ROWS, arguments, starts, plan)
 
 
 def backward(
@@ -50,7 +52,11 @@ def backward(
     delta: Tensor,
 ) -> None:
     """Fills the three gradients, and `delta` with the dot products of `out` and `dout`, in the order of `lse`."""
-    heads, counters = Heads.of(query, value), starts.new_zeros(2, 4)  # each on 16 bytes
+    heads = Heads.of(query, value)
+    if max(heads.width, heads.value_width) > WIDEST_RESULT:
+        wide.backward(dout, query, key, value, out, lse, starts, scale, softcap, dq, dk, dv, delta)
+        return
+    counters = starts.new_zeros(2, 4)  # each on 16 bytes
     query, key, value, dout = map(_suited_to_tma, (query, key, value, dout))
 
     plan = plan_for("attention_dq", heads, softcap)

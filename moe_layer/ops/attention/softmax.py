@@ -74,8 +74,8 @@ def attend(
 
 
 def _has_hopper_kernels(query: Tensor, value: Tensor) -> bool:
-    """TMA needs rows of whole 16 bytes, and a consumer's registers hold 256 columns of a result."""
-    fits = all(width % 8 == 0 and width <= 256 for width in (query.shape[3], value.shape[3]))
+    """TMA needs rows of whole 16 bytes, and shared memory holds a tile of queries with up to 512 columns."""
+    fits = all(width % 8 == 0 and width <= 512 for width in (query.shape[3], value.shape[3]))
     return fits and query.numel() > 0 and resolve_backend("auto", query.device, query.dtype) == "hopper"
 
 

@@ -22,6 +22,7 @@ CASES = {
     "capped chunks in three packs": (Case((6, 1), (24, 40), softcap=0.5, window={"chunk": 100}), [[140, 5]]),
     "latent": (Case(heads=(2, 2), widths=(192, 128)), [[270, -130, 7]]),
     "wide": (Case(heads=(4, 1), widths=(256, 256)), [[140, 20]]),
+    "widest": (Case(heads=(8, 1), widths=(512, 512)), [[140, 20]]),
     "long": (Case(heads=(1, 1), widths=(128, 128)), [[700]]),
     "one token": (Case(heads=(8, 1), widths=(128, 128)), [[-1]]),
 }
@@ -54,7 +55,7 @@ def test_against_the_oracle(name):
     case.check(rows, DTYPE, TOLERANCE, DEVICE)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_in_the_interpreter) for name in list(CASES)[:6]])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_in_the_interpreter) for name in list(CASES)[:7]])
 def test_a_border_at_every_offset_of_a_tile(name):
     """Each document's error counts on its own, since one wrong row would vanish in the whole."""
     if not GPU and name != "long":
@@ -73,6 +74,27 @@ def test_a_border_at_every_offset_of_a_tile(name):
 @pytest.mark.parametrize("widths", [(64, 128), (128, 64), (64, 256), (256, 64), (128, 256), (96, 80)], ids=str)
 def test_unequal_widths(widths):
     Case(heads=(4, 1), widths=widths, softcap=30.0).check([[600, -3, 40]], torch.float16, 0.002, DEVICE)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(heads=(6, 2), widths=(264, 40), sinks=True, softcap=0.5),
+        pytest.param(Case(heads=(4, 1), widths=(64, 320), window={"window": 150}), marks=slow_in_the_interpreter),
+        pytest.param(Case(heads=(1, 1), widths=(512, 512)), marks=slow_in_the_interpreter),
+    ],
+)
+def test_the_widest_heads_in_chunks_of_queries_that_documents_cross(case, monkeypatch):
+    """Nothing may be read of the scratch that was not written."""
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr("moe_layer.kernels.attention.wide.SCRATCH_BYTES", 0)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **options: poisoned(new_empty(*args, **options)))
+    rows = [[3, 150, -7], [-130, 30]] if case.sinks and not GPU else [[3, 290, -140, 17], [-130, 128, 192]]
+    case.check(rows, DTYPE, TOLERANCE, DEVICE)
+
+
+def poisoned(tensor):
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
 
 def test_any_strides_give_the_same_bits():
@@ -96,7 +118,7 @@ def test_one_graph_serves_every_length():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", list(CASES)[:5])
+@pytest.mark.parametrize("name", list(CASES)[:6])
 def test_many_programs_repeat_bit_for_bit(name):
     case, rows = CASES[name][0], [[3000, 5, 700, 391], [1000, -96, 3000]] * 2
     inputs, starts = case.inputs(rows, DTYPE, DEVICE), case.starts(rows, DEVICE)
