@@ -86,3 +86,18 @@ def test_every_family_has_a_load_loss_over_its_real_tokens(architecture):
     assert max(int(stats.tokens) for stats in balanced.values()) == inputs["attention_mask"].sum()
     assert all(0.3 < loss < E for loss in losses), losses
     assert all(each.lent_logits is None for each in counters.values() if isinstance(each, AdoptedExperts))
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_gemmas_expert_scales_get_their_gradient_from_a_plain_sum(compiles):
+    stock = tiny("gemma4")
+    routers = [next(each for each in model.modules() if hasattr(each, "per_expert_scale")) for model in (stock, hf.swap(copy.deepcopy(stock)))]
+    x, gradients, adds = torch.randn(40, routers[0].hidden_size), [], []
+    for router in routers:
+        run = torch.compile(router, backend="aot_eager", fullgraph=True) if compiles else router
+        loss = run(x)[1].square().sum()
+        with torch.profiler.profile() as profile:
+            gradients += torch.autograd.grad(loss, router.per_expert_scale)
+        adds.append(any("index_put" in event.name for event in profile.events()))
+    torch.testing.assert_close(*gradients)
+    assert adds == [True, False]

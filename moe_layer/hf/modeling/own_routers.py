@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_layer.hf.modeling.expert_scales import GathersExpertScales
 from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.adopted import AdoptedExperts, BiasPlace
 from moe_layer.nn.config import MoEConfig
@@ -49,8 +50,10 @@ def obstacle_to_balancing(block: nn.Module, config: MoEConfig) -> str | None:
 
 
 def connect_router(block: nn.Module, experts: Any) -> None:
-    """`experts` have been adopted. Without balancing, the router stays as it is."""
+    """`experts` have been adopted. The router goes on choosing as it did."""
     config, router = experts.config, _router_of(block)
+    if router is not None and hasattr(router, "per_expert_scale"):
+        mix_in(GathersExpertScales, router)
     if config.has_aux_loss:
         assert router is not None
         source = router.get_submodule(_CHILD_WITH_LOGITS.get(type(router).__name__, ""))
