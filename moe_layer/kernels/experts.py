@@ -70,15 +70,22 @@ class ExpertsPass:
         return self._to_tokens(down, self.down, None if self.options.pre_mul else self.routing_weights), hidden
 
     def backward(
-        self, hidden: Tensor, dy: Tensor, wanted: Set[str], send_dx: Callable[[Tensor], None] | None = None
+        self,
+        hidden: Tensor,
+        dy: Tensor | Callable[[], Tensor],
+        wanted: Set[str],
+        send_dx: Callable[[Tensor], None] | None = None,
     ) -> dict[str, Tensor]:
-        """The `wanted` gradients, but for those that have a destination.
+        """The `wanted` gradients, but for those that have a destination. A `dy` that is still on its way is a function.
 
         Each buffer is freed before the next large one is made. With `send_dx`, dx comes first instead and is handed
         to it, so that the weight-gradient GEMMs hide its exchange.
         """
         offsets, pair_of_row, _ = self.permutation
         pre_mul, grads = self.options.pre_mul, {}
+        dh = self.x.new_empty(self.R, self.width) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
+        saved = self._pre_activations(hidden, dh) if wanted - {"down_bias"} else []
+        dy = dy() if callable(dy) else dy
         if "down_bias" in wanted:
             grads["down_bias"] = group_sums(dy, offsets, pair_of_row, self.K, None if pre_mul else self.routing_weights)
         if not wanted - {"down_bias"}:
@@ -86,7 +93,8 @@ class ExpertsPass:
 
         dy_rows = _Rows(dy, pair_of_row, self.K)
         down_tail = self._tail("dh", dy_rows, _transpose(self.down.lora_b), _transpose(self.down.lora_a))
-        dh, a, scale_grad = self._through_activation(hidden, dy, down_tail, wanted)
+        a, scale_grad = self._through_activation(saved, dy, dh, down_tail, wanted)
+        del saved
         if scale_grad is not None:
             grads["routing_weights"] = self._routing_weights_grad(scale_grad, dy)
         if a is not None and (send_dx is None or dh is None):
@@ -127,30 +135,31 @@ class ExpertsPass:
             return self._gemm("up", "activate", x, extras._replace(quantised_scales=a.scales), None, tail, a.values)
         return self._gemm("up", "activate", x, extras, a, tail)
 
+    def _pre_activations(self, hidden: Tensor, dh: Tensor | None) -> list[tuple[Tensor, Groups]]:
+        """What forward kept, and the rest from the up GEMM run again, each with the rows that it is for."""
+        R, kept_rows = self.R, hidden.shape[0]
+        saved = [(hidden, self.groups.within_rows(0, kept_rows))] if kept_rows > 0 else []
+        if kept_rows < R:
+            rest = self.groups.within_rows(kept_rows, R)
+            # A tile reads its pre-activation before it writes its dh to the same place, unless dh is interleaved.
+            again = self.x.new_empty(R, self.width) if dh is None or self.options.interleaved else dh
+            self._project(self._up_gemm(None)._replace(groups=rest, hidden=again), self.up)
+            saved.append((again, rest))
+        return saved
+
     def _through_activation(
-        self, hidden: Tensor, dy: Tensor, tail: Tail | None, wanted: Set[str]
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """dh, a′ and the parts of ds, each if something needs it."""
-        R, kept_rows, pair_of_row = self.R, hidden.shape[0], self.permutation.pair_of_row
-        dh = dy.new_empty(R, self.width) if wanted & {"x", "up", "up_bias", "up_a", "up_b"} else None
+        self, saved: list[tuple[Tensor, Groups]], dy: Tensor, dh: Tensor | None, tail: Tail | None, wanted: Set[str]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Fills `dh`, and returns a′ and the parts of ds, each if something needs it."""
+        R, pair_of_row = self.R, self.permutation.pair_of_row
         a = dy.new_empty(R, self.I) if wanted & {"down", "down_a", "down_b"} else None
         parts = self.routing_weights.new_empty(R, scale_parts(self.I)) if "routing_weights" in wanted else None
         extras = Extras(pair_of_row, None, self.up.bias, pair_of_row, self.routing_weights, None, parts)
         gemm = self._gemm("dh", "activation_grad", quantise_rows(dy) if self.fp8 else dy, extras, a, tail)
-
-        def run_from(saved: Tensor, groups: Groups) -> None:
-            part = gemm._replace(groups=groups, hidden=dh, extras=gemm.extras._replace(saved=saved))
+        for hidden, groups in saved:
+            part = gemm._replace(groups=groups, hidden=dh, extras=gemm.extras._replace(saved=hidden))
             self._project(part, self.down, transposed=True)
-
-        if kept_rows > 0:
-            run_from(hidden, self.groups.within_rows(0, kept_rows))
-        if kept_rows < R:
-            rest = self.groups.within_rows(kept_rows, R)
-            # A tile reads its pre-activation before it writes its dh to the same place, unless dh is interleaved.
-            again = dy.new_empty(R, self.width) if dh is None or self.options.interleaved else dh
-            self._project(self._up_gemm(None)._replace(groups=rest, hidden=again), self.up)
-            run_from(again, rest)
-        return dh, a, parts
+        return a, parts
 
     def _routing_weights_grad(self, parts: Tensor, dy: Tensor) -> Tensor:
         row_of_pair = self.permutation.row_of_pair

@@ -110,7 +110,7 @@ class _Pipeline(_Layout):
             tokens = tokens or [arrival() for arrival in arriving_tokens]
             adding = self._adding_to(weight_sums, experts, chunk)
             step = self._pass(chunk, tokens, *routed, adding, Permutation(offsets, pair_of_row, row_of_pair))
-            grads = step.backward(hidden, arriving_dy(), names, lambda dx: returning.append(exchange.swap(dx)))
+            grads = step.backward(hidden, arriving_dy, names, lambda dx: returning.append(exchange.swap(dx)))
             if "routing_weights" in grads:
                 weights_grads.append(grads.pop("routing_weights").unflatten(0, (self.ranks, -1)))
             for name, grad in grads.items():
