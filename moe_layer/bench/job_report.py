@@ -19,7 +19,8 @@ def report(results: dict[str, Any]) -> str:
         lines.append(f"Rank 0 is given {SKEWED} times the mean load, and {REBALANCED} where experts are rebalanced.")
     if memory := results.get("memory_gib"):
         lines.append("Peak GiB: " + ", ".join(f"{size:.1f} {name}" for name, size in memory.items()))
-    lines.append(f"The layers ran with recompute={results['recompute']}.")
+    spared = f", but for {results['spared_layers']} at the level before" if results["spared_layers"] else ""
+    lines.append(f"The layers ran with recompute={results['recompute']}{spared}.")
     lines.append(f"The first step ended {results['first_step_seconds']:.0f} s after the process started.")
     return "\n".join(lines)
 

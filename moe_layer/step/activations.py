@@ -11,6 +11,7 @@ from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
 from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks
+from moe_layer.step.recompute import Recompute
 
 UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
 
@@ -94,17 +95,21 @@ class Activations:
     packed: str | None = None  # the format of frozen experts
     gathers_experts: bool = False  # FSDP2 does, for each layer
 
-    def kept(self, recompute: str, tokens: int) -> float:
+    def kept(self, recompute: Recompute, tokens: int) -> float:
         """What the forward of all layers leaves for backward."""
-        return sum(count * self._kept(layer, recompute, tokens) for layer, count in Counter(self.layers).items())
+        return sum(count * self._kept(*kind, tokens) for kind, count in self.kinds(recompute).items())
 
-    def in_backward(self, recompute: str, tokens: int) -> float:
+    def in_backward(self, recompute: Recompute, tokens: int) -> float:
         """What one layer's backward adds to that, in the layer where it is most."""
-        return max(self._backward_of(layer, recompute, tokens) for layer in set(self.layers))
+        return max(self._backward_of(*kind, tokens) for kind in self.kinds(recompute))
+
+    def kinds(self, recompute: Recompute) -> Counter[tuple[LayerSizes, str]]:
+        """How many layers there are of each size and level."""
+        return Counter(zip(self.layers, recompute.by_layer(self.layers), strict=True))
 
     def holes(self, tokens: int) -> int:
         """Smaller tensors settle in the holes that a chunk's scratch leaves, and a CUDA graph cannot give them back."""
-        return max(self._chunk_scratch(layer, tokens) for layer in set(self.layers))
+        return max(self._chunk_scratch(layer, tokens) for layer in set(self.layers)) // 2
 
     def chunks(self, layer: LayerSizes, tokens: int) -> list[Chunk]:
         """As fixed dispatch would cut a micro-batch up."""

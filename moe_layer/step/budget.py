@@ -14,7 +14,7 @@ from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.placement import local_part, mesh_of
 from moe_layer.step.activations import UNUSED, Activations, LayerSizes
 from moe_layer.step.halves import whole_parameter
-from moe_layer.step.recompute import LEVELS
+from moe_layer.step.recompute import LEVELS, Recompute, sparing_most
 
 _MARGIN = 2**30  # for kernels and communicators that are loaded later
 
@@ -32,22 +32,31 @@ class Budget:
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         self._activations = _activations(blocks, hidden, compiled)
+        self._reduction = _reduction_bytes(model, blocks, compute_dtype(hidden).itemsize)
         self._room = _usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device)
 
-    def least_recompute(self, tokens: int, other_bytes: int) -> str:
+    def least_recompute(self, tokens: int, other_bytes: int, *, by_layer: bool) -> Recompute:
         """`other_bytes` is what the pass needs outside the layers, mostly for its loss, before their backward."""
 
-        def need(level: str) -> float:
-            kept, in_backward = self._activations.kept(level, tokens), self._activations.in_backward(level, tokens)
-            return (1 + UNUSED) * (kept + max(in_backward, other_bytes)) + self._activations.holes(tokens)
+        def need(recompute: Recompute) -> float:
+            kept, in_backward = (
+                self._activations.kept(recompute, tokens),
+                self._activations.in_backward(recompute, tokens),
+            )
+            passing = max(kept + max(in_backward, other_bytes), self._reduction)
+            return (1 + UNUSED) * passing + self._activations.holes(tokens)
 
-        return next((level for level in LEVELS if need(level) <= self._room), LEVELS[-1])
+        whole = Recompute(next((level for level in LEVELS if need(Recompute(level)) <= self._room), LEVELS[-1]))
+        if not by_layer:
+            return whole
+        # Unlike train.py, a script cannot start again with a smaller plan, so half of what is spare stays free.
+        limit = (self._room + need(whole)) / 2
+        return sparing_most(whole.level, len(self._activations.layers), lambda each: need(each) <= limit)
 
-    def fits_graphs(self, level: str, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
-        """Whether the layers' graphs need at most that share of the room. The loss cannot borrow their memory."""
-        activations = self._activations
-        passing = activations.kept(level, tokens) + activations.in_backward(level, tokens)
-        return (1 + 2 * UNUSED) * passing + activations.holes(tokens) <= share * (self._room - other_bytes)
+    def fits_graphs(self, recompute: Recompute, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
+        """Whether the layers' graphs need at most that share of the room. Nothing else can borrow their memory."""
+        passing = self._activations.kept(recompute, tokens) + self._activations.in_backward(recompute, tokens)
+        return (1 + UNUSED) * passing <= share * (self._room - max(other_bytes, self._reduction))
 
 
 def _usable_bytes(device: torch.device) -> int:
@@ -55,6 +64,14 @@ def _usable_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device) - _MARGIN, allowed) - torch.cuda.memory_allocated(device)
+
+
+def _reduction_bytes(model: nn.Module, blocks: Sequence[nn.Module], itemsize: int) -> int:
+    """At the end of backward, FSDP2 copies the whole gradients of the weights outside the blocks into fp32."""
+    if not any(isinstance(block, FSDPModule) for block in blocks):
+        return 0
+    inner = {parameter for block in blocks for parameter in block.parameters()}
+    return (itemsize + 4) * sum(each.numel() for each in model.parameters() if each.requires_grad and each not in inner)
 
 
 def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) -> Activations:

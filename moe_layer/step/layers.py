@@ -27,6 +27,7 @@ from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
 from moe_layer.parallel.dispatch.traffic import meter_of
 from moe_layer.parallel.groups import gather_with_block
 from moe_layer.parallel.placement import is_split
+from moe_layer.step.activations import LayerSizes
 from moe_layer.step.adapters import adapter_settings
 from moe_layer.step.agreement import agreement_of
 from moe_layer.step.budget import Budget
@@ -34,7 +35,14 @@ from moe_layer.step.compiling import compiled, compiled_part, hidden_of, shareab
 from moe_layer.step.fitting import Fitting
 from moe_layer.step.layer_call import CallContext
 from moe_layer.step.layer_graphs import GraphedPass, LayerGraphs
-from moe_layer.step.recompute import LEVELS, LayerForward, class_forward, repeats_whole_layers, selective_forward
+from moe_layer.step.recompute import (
+    LEVELS,
+    LayerForward,
+    Recompute,
+    class_forward,
+    repeats_whole_layers,
+    selective_forward,
+)
 from moe_layer.step.reporting import LoggingObserver, Observer, StepError, first_line
 from moe_layer.step.takeover import Forward, handler_of, take_over_forward
 
@@ -55,7 +63,7 @@ class _Status(NamedTuple):
     """What a rank is about to do."""
 
     shape: tuple[int, ...]
-    level: int  # the least recomputation that it has room for
+    recompute: tuple[str, int]  # the least that it has room for
     is_new: bool  # so that it may have to compile
     failure: str | None  # why it cannot
     has_room_for_graphs: bool
@@ -68,7 +76,7 @@ class _Pass:
     may_compile: bool
     other_bytes: int
     contexts: ExitStack = field(default_factory=ExitStack)
-    level: str | None = None  # the first layer's call decides this, and what follows
+    levels: dict[nn.Module, str] | None = None  # the first layer's call decides these, and what follows
     compiled: bool = False
     checks_shapes: bool = True
     may_capture: bool = False  # decides the compiler's backend, and so must not follow the memory
@@ -87,12 +95,14 @@ class Layers:
         self,
         model: nn.Module,
         *,
-        recompute: str | None = None,
+        recompute: str | Recompute | None = None,
         compile: bool | None = None,
         root: nn.Module | None = None,
     ) -> None:
         """`root` is the module that trains, if that is more than the `model` that holds the blocks."""
-        require_one_of("recompute", recompute, (None, *LEVELS))
+        if not isinstance(recompute, Recompute):
+            require_one_of("recompute", recompute, (None, *LEVELS))
+            recompute = None if recompute is None else Recompute(recompute)
         require(compile in (None, True, False), "compile", "None, True or False", compile)
         self.model, self.root, self.blocks = model, model if root is None else root, self.blocks_of(model)
         self.observer: Observer = LoggingObserver()
@@ -138,14 +148,10 @@ class Layers:
         self._is_prepared, model = True, self.model
         prefer_fixed_dispatch(model)
         self.agree, self._is_split = agreement_of(model), is_split(model)
-        self._experts = [experts for _, experts in routed_experts(model)]
+        self._experts = {block: [experts for _, experts in routed_experts(block)] for block in self.blocks}
         self._exchanges = {
-            block: [
-                each.dispatcher.exchange
-                for _, each in routed_experts(block)
-                if isinstance(each.dispatcher, FixedDispatcher)
-            ]
-            for block in self.blocks
+            block: [each.dispatcher.exchange for each in stacks if isinstance(each.dispatcher, FixedDispatcher)]
+            for block, stacks in self._experts.items()
         }
         has_exchanges = any(self._exchanges.values()) or any(context_of(block) is not None for block in self.blocks)
         self._talks_through_host = has_exchanges and dist.get_backend() == "gloo"
@@ -156,8 +162,9 @@ class Layers:
         self._adapters = {block: adapter_settings(block) for block in self.blocks}
         self._own_graphs = LayerGraphs(meter_of(model))
         self.graphs.append(self._own_graphs)
+        self._kinds = [LayerSizes.of(block) for block in self.blocks]
         self._stored = {parameter for block in self.blocks for parameter in block.parameters()}
-        self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for each in self._experts)
+        self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for _, each in routed_experts(model))
         self.device = next(model.parameters()).device
         if self.device.type == "cuda":
             let_segments_grow()
@@ -182,7 +189,12 @@ class Layers:
     @property
     def recompute(self) -> str:
         """The level in use. If none was asked for, it rises when a larger micro-batch needs that, and never falls."""
-        return self._fitting.level
+        return self._fitting.recompute.level
+
+    @property
+    def spared_layers(self) -> int:
+        """How many layers take the level before that one."""
+        return self._fitting.recompute.spared_layers
 
     def make_room(self) -> None:
         """For work outside the graphs, which cannot use their memory: they go if they hold more than is free.
@@ -209,31 +221,32 @@ class Layers:
         """The `settings` hold during the layer's forward, and again whenever backward repeats that."""
         current = self._pass
         assert current is not None
-        if current.level is None:
-            self._begin(current, hidden_of(args, kwargs))
+        level = (current.levels or self._begin(current, hidden_of(args, kwargs)))[layer]
         settings = settings + self._adapters[layer]
         if current.compiled:
             try:
                 with assigned(settings):
-                    return self._run_compiled(current, layer, args, kwargs)
+                    return self._run_compiled(current, layer, level, args, kwargs)
             except tracing_errors() as error:
                 self._give_up_compiling(current, layer, error)
         if current.unannounced_failure is not None and self._exchanges[layer]:
             reason, current.unannounced_failure = current.unannounced_failure, None
             self._exchanges[layer][0].require_all_uncompiled(reason)
         eager = functools.partial(self._run_eagerly, layer, settings + self._compiled_parts(current, layer), **kwargs)
-        if repeats_whole_layers(current.level or "none"):
+        if repeats_whole_layers(level):
             return checkpoint(eager, *args, use_reentrant=False)
         return eager(*args)
 
-    def _begin(self, current: _Pass, hidden: Tensor) -> None:
-        """Decides, with the other ranks, how this pass runs."""
+    def _begin(self, current: _Pass, hidden: Tensor) -> dict[nn.Module, str]:
+        """Decides, with the other ranks, how this pass runs. Returns each layer's level of recomputation."""
         trains, tokens = torch.is_grad_enabled(), hidden.shape[: 2 if hidden.ndim > 2 else 1].numel()
         own = self._status(current, hidden, tokens)
         statuses = [_Status(*each) for each in self.agree(tuple(own))]
         self._adopt(statuses)
         alike = len({status.shape for status in statuses}) == 1
-        current.level = self.recompute if trains else "none"
+        recompute = self._fitting.recompute
+        levels = (recompute if trains else Recompute("none")).by_layer(self._kinds)
+        current.levels = dict(zip(self.blocks, levels, strict=True))
         # A compiled layer cannot pad its tokens to the other ranks' count.
         current.compiled = self.compiles_whole and current.may_compile and (alike or not any(self._exchanges.values()))
         current.checks_shapes = not alike or any(status.is_new for status in statuses)
@@ -246,48 +259,50 @@ class Layers:
             current.contexts.enter_context(compiler_settings())
 
         def is_roomy(tokens: int) -> bool:
-            return all(self.agree(self._has_room_for_graphs(self.recompute, tokens, current, share=_SPECULATIVE_SHARE)))
+            return all(self.agree(self._has_room_for_graphs(recompute, tokens, current, share=_SPECULATIVE_SHARE)))
 
         current.may_capture = current.shapes == "bucketed" and self._may_capture(hidden)
         if current.compiled and current.may_capture and all(status.has_room_for_graphs for status in statuses):
             current.graphed = GraphedPass(self._own_graphs, tokens, hidden.device, self.make_room, is_roomy)
         elif self.may_wait:
             self.make_room()
+        return current.levels
 
     def _status(self, current: _Pass, hidden: Tensor, tokens: int) -> _Status:
-        trains, level = torch.is_grad_enabled(), self.recompute
+        trains, recompute = torch.is_grad_enabled(), self._fitting.recompute
         if self._measures_memory(hidden) and (self._fitting.is_open or current.shapes == "bucketed"):
             is_compiled = self.compiles_whole and current.may_compile
             measure = functools.partial(
                 Budget, self.root, self.blocks, hidden, compiled=is_compiled, optimizer=self.optimizer
             )
-            level = self._fitting.level_for(tokens, current.other_bytes, trains, measure)
-        kind = (hidden.shape, trains, self.model.training, level, current.shapes)
+            # Where lengths vary, spare memory does more for the graphs of longer passes, and as room for those.
+            by_layer = current.shapes == "steady"
+            recompute = self._fitting.recompute_for(
+                tokens, current.other_bytes, measure, trains=trains, by_layer=by_layer
+            )
+        kind = (hidden.shape, trains, self.model.training, recompute, current.shapes)
         is_new = kind not in self._seen
         self._seen.add(kind)
-        has_room = current.shapes == "bucketed" and self._has_room_for_graphs(level, tokens, current)
-        return _Status(
-            tuple(hidden.shape), LEVELS.index(level), is_new, self._failure, has_room, self._own_graphs.state
-        )
+        has_room = current.shapes == "bucketed" and self._has_room_for_graphs(recompute, tokens, current)
+        return _Status(tuple(hidden.shape), (*recompute,), is_new, self._failure, has_room, self._own_graphs.state)
 
     def _adopt(self, statuses: list[_Status]) -> None:
         """All ranks recompute, compile and capture alike, since their exchanges would differ otherwise."""
-        level = LEVELS[max(status.level for status in statuses)]
-        if level != self.recompute or len({status.graphs_state for status in statuses}) > 1:
-            self._fitting.level, self._own_graphs.surprises = level, 0
+        recompute = max((Recompute(*status.recompute) for status in statuses), key=lambda each: each.amount)
+        if recompute != self._fitting.recompute or len({status.graphs_state for status in statuses}) > 1:
+            self._fitting.recompute, self._own_graphs.surprises = recompute, 0
             self._own_graphs.forget()
         if self._failure is None and (failed := [each.failure for each in statuses if each.failure is not None]):
             self._failure = failed[0]
             self.observer.message(f"On another rank, {failed[0]}")
 
     def _measures_memory(self, hidden: Tensor) -> bool:
-        return hidden.is_cuda and bool(self._experts)
+        return hidden.is_cuda and any(self._experts.values())
 
-    def _has_room_for_graphs(self, level: str, tokens: int, current: _Pass, share: float = 1.0) -> bool:
+    def _has_room_for_graphs(self, recompute: Recompute, tokens: int, current: _Pass, share: float = 1.0) -> bool:
         """With no gradient, a layer keeps no more than it does at the highest level."""
-        return self._fitting.has_room(
-            level if torch.is_grad_enabled() else LEVELS[-1], tokens, current.other_bytes, share=share
-        )
+        recompute = recompute if torch.is_grad_enabled() else Recompute(LEVELS[-1])
+        return self._fitting.has_room(recompute, tokens, current.other_bytes, share=share)
 
     def _may_capture(self, hidden: Tensor) -> bool:
         return self.uses_graphs and hidden.is_cuda and self.may_wait and not self._talks_through_host
@@ -297,13 +312,16 @@ class Layers:
 
     def _set_expert_recompute(self, current: _Pass) -> None:
         """A layer that runs again as a whole makes the experts' pre-activation anyway."""
-        level = current.level or "none"
-        recomputes = level != "none" and (current.compiled or not repeats_whole_layers(level))
-        current.contexts.enter_context(assigned((experts, "recomputes", recomputes) for experts in self._experts))
+        settings = [
+            (experts, "recomputes", level != "none" and (current.compiled or not repeats_whole_layers(level)))
+            for block, level in (current.levels or {}).items()
+            for experts in self._experts[block]
+        ]
+        current.contexts.enter_context(assigned(settings))
 
-    def _run_compiled(self, current: _Pass, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run_compiled(self, current: _Pass, layer: nn.Module, level: str, args: Any, kwargs: Any) -> Any:
         args, kwargs, axes = shareable_arguments(layer, args, kwargs, tokens_vary=current.shapes != "steady")
-        function = compiled(selective_forward(current.level, self.forward), graphed=current.may_capture)
+        function = compiled(selective_forward(level, self.forward), graphed=current.may_capture)
         if current.graphed is None:
             return function(layer, *args, **kwargs)
         with current.graphed.layer(CallContext(axes, self._is_gathered, self._balanced[layer])):

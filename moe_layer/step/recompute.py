@@ -9,9 +9,11 @@ The router's kernel and the experts' op never run twice. That op keeps its sorte
 backward repeats the up GEMM, which is all that it needs of forward.
 """
 
+import bisect
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,6 +32,33 @@ _KEPT: dict[str, tuple[Role, ...]] = {
 _ADAPTER_DEPTH = 128  # so shallow a GEMM is as quick to repeat as its result is to read
 
 LayerForward = Callable[..., Any]  # takes the layer, then its arguments
+
+
+class Recompute(NamedTuple):
+    """How much a whole model recomputes."""
+
+    level: str
+    spared_layers: int = 0  # so many take the level before it
+
+    @property
+    def amount(self) -> tuple[int, int]:
+        """Orders them from the least recomputation to the most."""
+        return LEVELS.index(self.level), -self.spared_layers
+
+    def by_layer(self, kinds: Sequence[Hashable]) -> list[str]:
+        """Each layer's level. Whole kinds of layer are spared in turn, so that at most one kind is compiled twice."""
+        levels = [self.level] * len(kinds)
+        if self.spared_layers:
+            turns = {kind: turn for turn, (kind, _) in enumerate(Counter(kinds).most_common())}
+            for index in sorted(range(len(kinds)), key=lambda i: (turns[kinds[i]], -i))[: self.spared_layers]:
+                levels[index] = LEVELS[max(LEVELS.index(self.level) - 1, 0)]
+        return levels
+
+
+def sparing_most(level: str, layers: int, fits: Callable[[Recompute], bool]) -> Recompute:
+    """As many layers as fit take the level before this one. All of them would be that level itself."""
+    counts = range(1, layers if level != LEVELS[0] else 0)
+    return Recompute(level, bisect.bisect_left(counts, True, key=lambda count: not fits(Recompute(level, count))))
 
 
 def class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

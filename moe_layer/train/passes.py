@@ -12,6 +12,7 @@ from moe_layer import hf
 from moe_layer.nn.balance import with_aux_loss
 from moe_layer.parallel.ranks import from_every_rank
 from moe_layer.step import Step
+from moe_layer.step.recompute import Recompute
 from moe_layer.step.reporting import StepError
 from moe_layer.train.data.batch import IGNORED, Batch, MicroBatch
 from moe_layer.train.engines.engine import Engine
@@ -30,7 +31,8 @@ class Passes:
         train = config.train
         self._world, self._engine, self._fuses_loss = world, engine, train.loss == "fused"
         self._max_targets, self._cp = 0, config.parallel.cp_size
-        hf.optimize(engine.model, recompute=train.recompute or "none", compile=bool(train.compile))
+        recompute = Recompute(train.recompute or "none", train.spared_layers or 0)
+        hf.optimize(engine.model, recompute=recompute, compile=bool(train.compile))
         self._step = Step(
             engine.model,
             self._loss,

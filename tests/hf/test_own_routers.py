@@ -91,7 +91,10 @@ def test_every_family_has_a_load_loss_over_its_real_tokens(architecture):
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gemmas_expert_scales_get_their_gradient_from_a_plain_sum(compiles):
     stock = tiny("gemma4")
-    routers = [next(each for each in model.modules() if hasattr(each, "per_expert_scale")) for model in (stock, hf.swap(copy.deepcopy(stock)))]
+    routers = [
+        next(each for each in model.modules() if hasattr(each, "per_expert_scale"))
+        for model in (stock, hf.swap(copy.deepcopy(stock)))
+    ]
     x, gradients, adds = torch.randn(40, routers[0].hidden_size), [], []
     for router in routers:
         run = torch.compile(router, backend="aot_eager", fullgraph=True) if compiles else router

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 
 from moe_layer.parallel.placement import local_tensor
 from moe_layer.step import compiling, layer_capture, layer_graphs, layers
+from moe_layer.step.recompute import Recompute
 
 
 def without_inductor(set_attribute=setattr):
@@ -54,7 +55,9 @@ def graphs_on_host(set_attribute):
     set_attribute(
         layers,
         "Budget",
-        lambda *_, **__: SimpleNamespace(fits_graphs=lambda *_, **__: True, least_recompute=lambda *_: "none"),
+        lambda *_, **__: SimpleNamespace(
+            fits_graphs=lambda *_, **__: True, least_recompute=lambda *_, **__: Recompute("none")
+        ),
     )
     set_attribute(layers.Layers, "_measures_memory", lambda *_: True)
     set_attribute(layer_graphs.LayerGraphs, "new_pool", lambda *_: PoolOnHost(events))

@@ -15,7 +15,7 @@ from moe_layer.ops.attention import softmax
 from moe_layer.ops.recurrent import convolution
 from moe_layer.step import compiling
 from moe_layer.step.activations import Activations, LayerSizes
-from moe_layer.step.recompute import LEVELS
+from moe_layer.step.recompute import LEVELS, Recompute
 from tests.hf.architectures import tiny
 from tests.tiers import slow_but
 
@@ -88,6 +88,8 @@ def test_each_level_keeps_about_what_the_planner_counts(family, level, monkeypat
     finally:
         compiling.compiled.cache_clear()
         torch.compiler.reset()
-    counted = Activations([LayerSizes.of(find_blocks(model)[0])], HIDDEN, itemsize=2, compiled=True).kept(level, TOKENS)
+    counted = Activations([LayerSizes.of(find_blocks(model)[0])], HIDDEN, itemsize=2, compiled=True).kept(
+        Recompute(level), TOKENS
+    )
     # At "none" the compiler chooses, and keeps more where the queries have a norm.
     assert counted == pytest.approx(traced.value.args[0], rel=0.2 if level == "none" else 0.1)

@@ -61,7 +61,8 @@ def test_eager_layers_recompute_to_the_same_losses(tmp_path, eager, recompute):
 @pytest.mark.parametrize(
     "settings",
     [
-        ("train.recompute=experts", *FIXED),
+        ("train.recompute=most", "train.spared_layers=1", *FIXED),
+        pytest.param(("train.recompute=experts", *FIXED), marks=pytest.mark.slow),
         pytest.param(("train.recompute=all", "train.reduce_once=true"), marks=pytest.mark.slow),
         pytest.param(("train.recompute=none", *FIXED), marks=pytest.mark.slow),
     ],

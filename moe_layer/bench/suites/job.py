@@ -152,7 +152,7 @@ def _measure(
                 skew_routing(interface.model, config.parallel.ep, condition.load)
             with _host_link(config, condition, device):
                 _time(interface, name, args.steps, results)
-        results["recompute"] = getattr(layers_of(interface.model), "recompute", None)
+        results |= {name: getattr(layers_of(interface.model), name, None) for name in ("recompute", "spared_layers")}
         if size is not None:
             results["memory_gib"] = {
                 "reserved": torch.cuda.max_memory_reserved(device) / GIB,

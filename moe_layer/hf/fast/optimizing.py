@@ -13,6 +13,7 @@ from moe_layer.hf.fast.layers import DecoderLayers
 from moe_layer.hf.modeling.masks import connect_masks
 from moe_layer.hf.modeling.swapping import swap
 from moe_layer.nn.experts import routed_experts
+from moe_layer.step.recompute import Recompute
 from moe_layer.step.takeover import handler_of, take_over_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _USUAL_TOKENS = 16384  # for the memory of a head that calls the layers without going through ours
 
 
-def optimize(model: Model, recompute: str | None = None, compile: bool | None = None) -> Model:
+def optimize(model: Model, recompute: str | Recompute | None = None, compile: bool | None = None) -> Model:
     """Puts `model` on the fast path, in place, and returns it. Its signature, its outputs and `generate` stay.
 
     Padding then costs no work, and comes back as zeros. Documents that `position_ids` pack into one sequence do not see

@@ -1,23 +1,32 @@
 """The time of a step on H100s, well enough to rank the choices and to give a user its order."""
 
+from moe_layer.parallel.dispatch.chunks import Chunk
+from moe_layer.step.activations import LayerSizes
 from moe_layer.step.halves import LEAST_MICRO_BATCHES
+from moe_layer.step.recompute import repeats_whole_layers
 from moe_layer.train.planning.memory import frozen_expert_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
-_FLOPS = 415e12  # that a whole step reaches, counted in the weights' GEMMs
+_FLOPS = 670e12  # of dense and of grouped GEMMs, at the power limit
 _MEMORY_BYTES = 2.9e12  # a second
 _LINK_BYTES = 315e9
 HOST_LINK_BYTES = 25e9  # each way at once, when all GPUs of a node use it
 _ATTENTION_FLOPS = 320e12
-_SHORT_DOCUMENTS = 700  # tokens on average, as in the measurements behind _FLOPS
-_MUON_FLOPS = 30e3  # for each parameter, in experts of the usual shapes
+_SHORT_DOCUMENTS = 580  # the keys that a query sees on average, among documents of 700 tokens
+_LONG_DOCUMENTS_SHARE = 0.7  # of that time for each further key, since whole tiles need no mask
+_RECURRENCE_KEYS = 1400  # with so many, attention takes as long as a recurrence and its convolution
+_ATTENTION_FORWARD = 0.25  # of its time
+_PASSES, _REPEATED_PASSES = 9, 2.5  # of norms, rotations and sums, over the hidden state and the dense GEMMs' results
+_ROW_PASSES, _SLOT_PASSES = 5, 6  # over a hidden state: for each pair, and for each rank that a token may visit
+_ADAPTER_PASSES = 13  # for each pair, by the narrow GEMMs of the adapters
+_MUON_FLOPS = 48e3  # for each parameter, in experts of the usual shapes
 _EXPOSED = 0.3  # the share of FSDP2's collectives that computation does not hide
 _EXPOSED_TRANSFERS = 3  # of a chunk, in forward and backward together
 _EXCHANGED_WIDTHS = 2.5  # of attention's output: that, the queries, and the fewer keys and values
 _LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
 _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
 _CAST_BYTES, _HALVING_BYTES = 10, 32  # of those, the casts; and what replaces them, once in a step
-_RECOMPUTING = {"none": 1.0, "experts": 1.10, "most": 1.16, "all": 1.22}
+_CHUNK_BYTES = 6  # and for each further chunk of a micro-batch, whose gradient is added apart
 
 
 def step_seconds(setup: Setup, choice: Choice) -> float:
@@ -25,21 +34,20 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
     gathering = _gathering(setup, setup.model.dense, setup.trained_dense, setup.ranks)
     if setup.dp > 1:
         gathering += _gathering(setup, setup.model.experts / setup.ep, setup.trained_experts / setup.ep, setup.dp)
-    total = setup.rows * setup.run_tokens * _token_seconds(setup) * _RECOMPUTING[choice.recompute]
+    total = setup.rows * setup.run_tokens * _token_seconds(setup, choice)
     total += _context_seconds(setup, choice)
-    total += micro_batches * (_micro_batch_seconds(setup) + _exposed_exchange(setup, choice))
+    total += micro_batches * (_micro_batch_seconds(setup, choice) + _exposed_exchange(setup, choice))
     total += gathering if choice.reduces_once else gathering * micro_batches
     return total - _casts_saved(setup, micro_batches) + _optimizer_seconds(setup, choice)
 
 
 def attention_seconds(setup: Setup, choice: Choice) -> float:
     """What a step takes longer when each sequence is one document."""
-    flops = 0.0
-    for layer in setup.model.layers:
-        keys = min(setup.seq_len / 2, layer.window or setup.seq_len)  # that a query sees, on average
-        flops += 0 if layer.recurrent else 12 * layer.attention_width * max(keys - _SHORT_DOCUMENTS, 0)
-    repeated = 1.0 if choice.recompute == "all" else 0.8
-    return setup.rows * setup.run_tokens * flops * repeated / _ATTENTION_FLOPS
+    seconds = sum(
+        count * (_mixing_seconds(layer, level, setup.seq_len / 2) - _mixing_seconds(layer, level, _short_keys(setup)))
+        for (layer, level), count in setup.activations.kinds(choice.by_layer).items()
+    )
+    return setup.rows * setup.run_tokens * seconds * _LONG_DOCUMENTS_SHARE
 
 
 def _context_seconds(setup: Setup, choice: Choice) -> float:
@@ -62,28 +70,56 @@ def _casts_saved(setup: Setup, micro_batches: int) -> float:
     return max(_CAST_BYTES * micro_batches - _HALVING_BYTES, 0) * setup.trained_experts / setup.ep / _MEMORY_BYTES
 
 
-def _token_seconds(setup: Setup) -> float:
-    met = setup.model.head + sum(
-        layer.dense + (0 if layer.moe is None else layer.experts * layer.moe.top_k / layer.moe.num_experts)
-        for layer in setup.model.layers
-    )
-    return (4 if setup.lora_rank else 6) * met / _FLOPS
+def _token_seconds(setup: Setup, choice: Choice) -> float:
+    kinds = setup.activations.kinds(choice.by_layer)
+    layers = sum(count * _layer_seconds(setup, *kind) for kind, count in kinds.items())
+    return layers + (4 if setup.lora_rank else 6) * setup.model.head / _FLOPS
 
 
-def _micro_batch_seconds(setup: Setup) -> float:
+def _layer_seconds(setup: Setup, layer: LayerSizes, level: str) -> float:
+    """For one token, with what backward repeats."""
+    hidden, top_k = setup.model.hidden, 0 if layer.moe is None else layer.moe.top_k
+    active = 0 if layer.moe is None else layer.experts * top_k / layer.moe.num_experts
+    flops, passes = (4 if setup.lora_rank else 6) * (layer.dense + active), float(_PASSES)
+    if level != "none":
+        flops, passes = flops + 2 * top_k * hidden * layer.up_width, passes + _REPEATED_PASSES
+    if repeats_whole_layers(level):
+        flops += 2 * layer.dense
+    slots = min(setup.ep, 2 * top_k) if setup.ep > 1 else 0
+    row_passes = _ROW_PASSES + (_ADAPTER_PASSES if setup.lora_rank and setup.adapts_experts else 0)
+    numbers = passes * (hidden + layer.gemm_width) + (row_passes * top_k + _SLOT_PASSES * slots) * hidden
+    mixing = _mixing_seconds(layer, level, _short_keys(setup))
+    return flops / _FLOPS + numbers * setup.itemsize / _MEMORY_BYTES + mixing
+
+
+def _short_keys(setup: Setup) -> float:
+    return min(_SHORT_DOCUMENTS, setup.seq_len / 2)
+
+
+def _mixing_seconds(layer: LayerSizes, level: str, keys: float) -> float:
+    """Of attention for one query that sees so many keys, unless a window hides some, or of the recurrence."""
+    keys = _RECURRENCE_KEYS if layer.recurrent else min(keys, layer.window or keys)
+    return 12 * layer.attention_width * keys / _ATTENTION_FLOPS * (1 + _ATTENTION_FORWARD * (level == "all"))
+
+
+def _micro_batch_seconds(setup: Setup, choice: Choice) -> float:
     """However few its tokens, a micro-batch streams all of the rank's experts."""
+    chunks = len(_chunks(setup, choice)) if setup.ep > 1 and setup.fixed_dispatch else 1
     frozen = 2 * frozen_expert_bytes(setup) if setup.lora_rank else 0
     unpacked = 4 * setup.itemsize * setup.model.experts if setup.packed else 0
-    streamed = (_EXPERT_BYTES * setup.trained_experts + frozen + unpacked) / setup.ep
+    streamed = ((_EXPERT_BYTES + _CHUNK_BYTES * (chunks - 1)) * setup.trained_experts + frozen + unpacked) / setup.ep
     return streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
 
 
 def _exposed_exchange(setup: Setup, choice: Choice) -> float:
     """Nothing hides a layer's first chunk on its way out, or most of its last on the way back."""
-    sparse = [layer for layer in setup.model.layers if layer.moe is not None]
-    tokens = setup.activations.chunks(sparse[0], choice.micro_batch_size * setup.run_tokens)[0].size
-    sent = tokens * setup.model.hidden * setup.itemsize * (setup.ep - 1)
-    return len(sparse) * _EXPOSED_TRANSFERS * sent / _LINK_BYTES
+    sent = _chunks(setup, choice)[0].size * setup.model.hidden * setup.itemsize * (setup.ep - 1)
+    return len(setup.model.moes) * _EXPOSED_TRANSFERS * sent / _LINK_BYTES
+
+
+def _chunks(setup: Setup, choice: Choice) -> list[Chunk]:
+    sparse = next(layer for layer in setup.model.layers if layer.moe is not None)
+    return setup.activations.chunks(sparse, choice.micro_batch_size * setup.run_tokens)
 
 
 def _gathering(setup: Setup, weights: float, trained: float, ranks: int) -> float:

@@ -80,9 +80,7 @@ def _fp8_copies(setup: Setup) -> float:
 def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     """What is there beside the lasting state: in the loss, as backward enters the layers, and at its end."""
     model, size, tokens = setup.model, setup.itemsize, choice.micro_batch_size * setup.run_tokens
-    kept, backward = (
-        part(choice.recompute, tokens) for part in (setup.activations.kept, setup.activations.in_backward)
-    )
+    kept, backward = (part(choice.by_layer, tokens) for part in (setup.activations.kept, setup.activations.in_backward))
     if setup.cp > 1:
         backward += _EXCHANGED_COPIES * tokens * max(layer.attention_width for layer in model.layers) * size
     # What gets a gradient. The fused loss takes an adapted head as one matrix.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from moe_layer.step.recompute import LEVELS
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import GIB, memory_parts, peak_bytes, usable_bytes
@@ -51,6 +52,8 @@ class Plan:
         sequences = f"{choice.micro_batch_size} sequence{'s' if choice.micro_batch_size > 1 else ''}"
         reduced = "once a step" if choice.reduces_once or count == 1 else "after each micro-batch"
         plan = f"Plan: {batches} of {sequences} on each GPU, train.recompute={choice.recompute}"
+        if choice.spared_layers and choice.recompute != LEVELS[0]:
+            plan += f", but {LEVELS[LEVELS.index(choice.recompute) - 1]} in {choice.spared_layers} of the layers"
         return [f"{plan}, gradients reduced {reduced}", *self.reasons]
 
     def advice(self) -> str:
@@ -129,6 +132,8 @@ def _why(*, is_needed: bool) -> str:
 def _as_before(setup: Setup, earlier: Config) -> Setup:
     names = ("micro_batch_size", "recompute", "reduce_once")
     kept = {name: getattr(earlier.train, name) for name in names if getattr(setup, name) is None}
+    if setup.recompute is None:
+        kept["spared_layers"] = earlier.train.spared_layers or 0
     return replace(setup, **kept, cp=earlier.parallel.cp_size, is_cp_open=False)
 
 

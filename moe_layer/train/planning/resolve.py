@@ -23,7 +23,10 @@ from moe_layer.train.settings.config import Config, by_key, changed, least_cp_si
 from moe_layer.train.settings.values import as_arguments
 
 # In the order of `Choice`.
-_PLANNED = ("train.micro_batch_size", "train.recompute", "train.reduce_once", "optimizer.offload", "parallel.cp")
+_PLANNED = (
+    *("train.micro_batch_size", "train.recompute", "train.reduce_once", "optimizer.offload", "parallel.cp"),
+    "train.spared_layers",
+)
 _STEPS_BETWEEN_MOVES = 100
 _LARGEST_VOCABULARY_FOR_BYTES = 1024
 

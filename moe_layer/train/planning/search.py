@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moe_layer.step.recompute import LEVELS
+from moe_layer.step.recompute import LEVELS, Recompute, sparing_most
 from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import peak_bytes, usable_bytes
 from moe_layer.train.planning.setup import Choice, Setup
@@ -23,6 +23,7 @@ def choose(setup: Setup, room: int) -> Choice:
     """
     plain = replace(setup, offloads=bool(setup.offloads), is_cp_open=False)
     if fitting := _within(plain, room) or _within(setup, room):
+        fitting += [_sparing(setup, choice, room) for choice in fitting if _may_spare(setup, choice, fitting)]
         seconds = {choice: _seconds(setup, choice) for choice in fitting}
         quick = [choice for choice in fitting if seconds[choice] <= _AS_QUICK * min(seconds.values())]
         return min(quick, key=lambda choice: (choice.offloads, choice.cp, peak_bytes(setup, choice)))
@@ -52,6 +53,19 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
     return []
 
 
+def _may_spare(setup: Setup, choice: Choice, fitting: list[Choice]) -> bool:
+    """Where the level before it does not fit as a whole."""
+    earlier = LEVELS[: LEVELS.index(choice.recompute)]
+    return setup.recompute is None and bool(earlier) and choice._replace(recompute=earlier[-1]) not in fitting
+
+
+def _sparing(setup: Setup, choice: Choice, room: int) -> Choice:
+    def fits(recompute: Recompute) -> bool:
+        return peak_bytes(setup, choice._replace(spared_layers=recompute.spared_layers)) <= room
+
+    return choice._replace(spared_layers=sparing_most(choice.recompute, len(setup.model.layers), fits).spared_layers)
+
+
 def _seconds(setup: Setup, choice: Choice) -> float:
     setup, has_long_documents = setup.under(choice), setup.seq_len > _LONGEST_FOR_SHORT_DOCUMENTS
     return step_seconds(setup, choice) + (attention_seconds(setup, choice) if has_long_documents else 0)
@@ -72,7 +86,7 @@ def _choices_at_one_cp(setup: Setup) -> Iterator[Choice]:
             may_wait = size < setup.rows and setup.zero_stage is None and not (setup.packed and setup.ranks == 1)
             for once in {False, may_wait} if setup.reduce_once is None else [setup.reduce_once]:
                 for offloads in (False, True) if setup.offloads is None else [setup.offloads]:
-                    yield Choice(size, recompute, once, offloads, setup.cp)
+                    yield Choice(size, recompute, once, offloads, setup.cp, setup.spared_layers)
 
 
 def _within(setup: Setup, room: int) -> list[Choice]:
@@ -97,6 +111,8 @@ Changes = Iterator[tuple[str, Setup]]
 
 
 def _recompute_more(setup: Setup) -> Changes:
+    if setup.spared_layers:
+        yield "train.spared_layers=0", replace(setup, spared_layers=0)
     for level in LEVELS[LEVELS.index(setup.recompute or "all") + 1 :]:
         yield f"train.recompute={level}", replace(setup, recompute=level)
 

@@ -9,6 +9,7 @@ from moe_layer.optim.rules import state_bytes
 from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.parallel.dispatch.connect import suits_fixed_dispatch
 from moe_layer.step.activations import Activations
+from moe_layer.step.recompute import Recompute
 from moe_layer.train.models.lora import experts_format
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.sizes import ModelSizes, empty_model, sizes_of
@@ -23,6 +24,11 @@ class Choice(NamedTuple):
     reduces_once: bool = False  # weights stay gathered, and their gradients unreduced, through a step
     offloads: bool = False  # the optimizer's state is in host memory
     cp: int = 1
+    spared_layers: int = 0  # so many take the level before `recompute`
+
+    @property
+    def by_layer(self) -> Recompute:
+        return Recompute(self.recompute, self.spared_layers)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Setup:
     cp: int = 1
     is_cp_open: bool = False  # `cp` is then the least that the batch allows
     largest_cp: int = 1  # that the model and the other settings allow; its divisors do too
+    spared_layers: int = 0  # if `recompute` is not open
 
     def under(self, choice: Choice) -> "Setup":
         """Memory and time are counted on this."""
@@ -130,6 +137,7 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         global_batch_size=train.global_batch_size,
         micro_batch_size=train.micro_batch_size,
         recompute=train.recompute,
+        spared_layers=train.spared_layers or 0,
         reduce_once=train.reduce_once,
         itemsize=4 if train.precision == "fp32" else 2,
         lean=config.optimizer.precision == "lean",

@@ -16,7 +16,8 @@ _HOW_TO_RUN = (
     *("parallel.ep", "parallel.cp", "parallel.dispatch", "parallel.rebalance_every"),
     *("parallel.timeout", "parallel.start_timeout"),
     *("train.micro_batch_size", "train.fallback_micro_batch_size", "train.device", "train.loss"),
-    *("train.recompute", "train.activation_checkpointing", "train.reduce_once", "train.compile", "train.cuda_graphs"),
+    *("train.recompute", "train.spared_layers", "train.activation_checkpointing"),
+    *("train.reduce_once", "train.compile", "train.cuda_graphs"),
     *("train.eval_every", "train.samples", "train.sample_tokens", "train.max_skipped_steps", "train.profile_step"),
 )
 HOW_TO_RUN = frozenset(key for key in DEFAULTS if key in _HOW_TO_RUN or f"{key.split('.')[0]}." in _HOW_TO_RUN)

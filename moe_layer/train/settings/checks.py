@@ -77,6 +77,8 @@ def check(config: Config, world_size: int) -> None:
     config.wandb.check()
     if train.samples and train.steps and not train.eval_every:
         raise ValueError("train.samples are drawn at each evaluation, and there is none: add train.eval_every=100")
+    if config.train.spared_layers and config.train.recompute is None:
+        raise ValueError("train.spared_layers counts exceptions to train.recompute: set both, or neither")
     if config.run.tensorboard:
         require_tensorboard()
 

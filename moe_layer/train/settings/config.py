@@ -94,6 +94,7 @@ class TrainConfig:
     device: Annotated[str | None, one_of("cuda", "cpu")] = None  # None: a GPU if there is one
     seed: Annotated[int, at_least(0)] = 0
     recompute: Annotated[str | None, one_of("none", "experts", "most", "all")] = None  # None: as little as fits
+    spared_layers: Annotated[int | None, at_least(0)] = None  # so many take the level before `recompute`
     activation_checkpointing: bool | None = None  # True stands for recompute="all", and False for "none"
     reduce_once: bool | None = None  # FSDP2 gathers and reduces once a step, not a micro-batch; None: if it fits
     compile: bool | None = None  # None: on a GPU

@@ -32,6 +32,23 @@ def test_the_plan_is_the_one_that_ran_and_its_peak_is_within_a_tenth(
     assert float(re.search(r"peak +([\d.]+)", output)[1]) == pytest.approx(reserved, rel=0.1)
 
 
+def test_spare_memory_lets_some_layers_recompute_less_unless_the_level_is_given(capsys):
+    def plan(*settings):
+        assert (
+            main(["plan", "model=gemma-4-26b-a4b", "parallel.ep=8", "--no-data", "data.tokenizer=bytes", *settings])
+            == 0
+        )
+        output = capsys.readouterr().out
+        return output, *(float(re.search(rf"{name} +([\d.]+)\n", output)[1]) for name in ("peak", "usable"))
+
+    output, peak, usable = plan()
+    assert re.search(r"train\.recompute=most, but experts in \d+ of the layers", output)
+    assert usable - 1 < peak <= usable
+    output, whole_peak, _ = plan("train.recompute=most")
+    assert "but experts" not in output
+    assert whole_peak < peak - 1
+
+
 def test_a_job_that_cannot_fit_is_told_of_changes_that_each_make_it_fit(capsys):
     settings = [QWEN, "parallel.ep=4", "--gpus", "4", "optimizer.offload=false"]
     assert main(["plan", *settings]) == 1
