@@ -103,6 +103,7 @@ def parallelize(
     if has_forward and ep_size > 1:
         _prefetch_ahead(blocks)
     if has_forward:
+        model.register_forward_pre_hook(_gather_on_this_stream, prepend=True)
         model.register_forward_hook(_reshard_unless_backward_follows)
     materialize(model, device, init_weights=init_weights)
     guard(model)
@@ -122,6 +123,11 @@ def unsharded_additions(model: nn.Module) -> list[str]:
         if "_was_parallelized" not in vars(module) and module not in placed
         if any(parameter.requires_grad for parameter in module.parameters(recurse=False))
     ]
+
+
+def _gather_on_this_stream(root: Any, *_: Any) -> None:
+    """Nothing can hide this all-gather. On FSDP2's own stream, its large buffer would stay reserved for that stream."""
+    root.unshard()
 
 
 def _reshard_unless_backward_follows(root: Any, *_: Any) -> None:
