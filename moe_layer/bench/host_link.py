@@ -18,7 +18,7 @@ def sharing_the_hosts_link(device: torch.device) -> Iterator[None]:
     stream, nothing = torch.cuda.Stream(device), torch.empty(1, dtype=torch.int16, device=device)
 
     def start_the_clock(optimizer: Any, *_: Any) -> None:
-        size = optimizer.state_bytes() if isinstance(optimizer, RuleOptimizer) else 0
+        size = optimizer.host_bytes() if isinstance(optimizer, RuleOptimizer) else 0
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
             modelled_link[(1,)](nothing, nothing, 0, 0, int(1e9 * size / HOST_LINK_BYTES), 32)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.nn.experts import Experts, routed_experts
+from moe_layer.optim.loans import LentWeight, Loan
 from moe_layer.optim.roles import Blocks, roles_of
 from moe_layer.parallel.placement import local_part
 
@@ -29,12 +30,14 @@ class Member:
     parameter: Tensor
     experts: Experts | None = None  # if the parameter is stacked over them
     blocks: Blocks = field(default_factory=Blocks)
+    loan: Loan | None = None
     _run_starts: tuple[Any, Tensor] | None = field(default=None, repr=False)  # with what they depend on
 
     def part(self, state: dict[str, Tensor]) -> "Part":
         assert self.parameter.grad is not None
         local_state = {key: local(tensor) for key, tensor in state.items()}
-        return Part(self, local(self.parameter), local(self.parameter.grad), local_state)
+        lent = self.loan.weight if self.loan is not None and self.loan.is_out else None
+        return Part(self, local(self.parameter), local(self.parameter.grad), local_state, lent=lent)
 
     def run_starts(self) -> Tensor:
         """Numbers the elements by the parameter's name and their place in the whole of it, as `Shard` describes.
@@ -68,14 +71,16 @@ class Part(NamedTuple):
     grad: Tensor
     state: dict[str, Tensor]
     rows: tuple[int, int] | None = None  # of a piece: where it starts, and how many rows the rank has in all
+    lent: LentWeight | None = None  # holds the values of `weight`, whose own memory is then that of `grad`
 
     @property
     def state_itemsize(self) -> int:
         return sum(tensor.itemsize for key, tensor in self.state.items() if key != "step")
 
-    def pieces(self) -> list["Part"]:
-        """Runs of rows with at most PIECE_BYTES of state. Each counts the step, so all but one get a copy of it."""
-        rows = max(1, PIECE_BYTES // (self.state_itemsize * max(1, math.prod(self.weight.shape[1:]))))
+    def pieces(self, state_bytes: int | None = None) -> list["Part"]:
+        """Runs of rows with at most so much state. Each counts the step, so all but one get a copy of it."""
+        row_bytes = self.state_itemsize * max(1, math.prod(self.weight.shape[1:]))
+        rows = max(1, (PIECE_BYTES if state_bytes is None else state_bytes) // row_bytes)
         if rows >= len(self.weight):
             return [self]
         step, pieces = self.state["step"], []
@@ -83,7 +88,8 @@ class Part(NamedTuple):
             cut = slice(start, start + rows)
             state = {key: tensor[cut] for key, tensor in self.state.items() if key != "step"}
             state["step"] = step if start == 0 else step.clone()
-            pieces.append(Part(self.member, self.weight[cut], self.grad[cut], state, (start, len(self.weight))))
+            place, lent = (start, len(self.weight)), self.lent and self.lent.rows(cut)
+            pieces.append(Part(self.member, self.weight[cut], self.grad[cut], state, place, lent))
         return pieces
 
     def run_starts(self) -> Tensor:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.core.checks import FLOATS, require
+from moe_layer.optim.loans import Loan
 from moe_layer.optim.members import Member, local, members_of
-from moe_layer.optim.offload import STAGING_BYTES, host_zeros_like, update_from_host
+from moe_layer.optim.offload import staging_bytes, update_from_host
+from moe_layer.optim.pinned import host_zeros_like
 from moe_layer.optim.rules import RULES, Group, check_group, state_bytes, state_dtypes
 from moe_layer.parallel.clip import clip_grad_norm_
 from moe_layer.parallel.placement import local_part
@@ -99,10 +101,22 @@ class RuleOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]
         )
 
+    def host_bytes(self) -> int:
+        """What this rank keeps in host memory, all of which comes and goes in each step."""
+        lent = sum(member.loan.host_bytes for member in self._members.values() if member.loan is not None)
+        return self.state_bytes() + lent if self._offload else 0
+
+    def borrow(self, parameter: Tensor, *, is_halved: bool) -> Loan:
+        """The caller begins this loan before each step's passes, and `step` ends it."""
+        require(self._offload, "offload", "True for a parameter to lend its memory", False)
+        loan = self._members[parameter].loan = Loan(parameter, is_halved=is_halved)
+        return loan
+
     def bytes_to_allocate(self) -> int:
         """What the first step will still take of the GPU."""
         if self._offload:
-            return min(self.state_bytes(), STAGING_BYTES)
+            rules = (RULES[group["rule"]] for group in self.param_groups)
+            return int(max(staging_bytes(self.state_bytes(), rule, restores_weights=False) for rule in rules))
         return 0 if self.state else self.state_bytes()
 
     def state_dict(self) -> dict[str, Any]:
@@ -172,6 +186,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             else:
                 rule.update(parts, group, grad_scale.to(device))
             torch.autograd.graph.increment_version([part.member.parameter for part in parts])
+            for loan in filter(None, (part.lent and part.member.loan for part in parts)):
+                loan.end()
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         state = self.state[parameter]

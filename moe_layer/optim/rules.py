@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     moments: dict[str, dict[str, torch.dtype]]  # for each precision, the names and dtypes of what it keeps
     update: Callable[[Sequence[Part], Group, Tensor], None]  # the tensor is a factor for the gradients
     can_split: Callable[[Member], bool]  # whether pieces along the first axis can be updated one by one
+    is_elementwise: bool = False  # so that the size of those pieces changes no bit
 
 
 def state_dtypes(rule: str, precision: str, dtype: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
@@ -88,6 +89,7 @@ RULES = {
         },
         _adamw,
         can_split=lambda member: member.parameter.ndim > 0,
+        is_elementwise=True,
     ),
     "muon": Rule(
         {"fp32": {"momentum": torch.float32}, "lean": {"momentum": torch.bfloat16}},

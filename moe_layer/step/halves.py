@@ -5,7 +5,7 @@ the step returns. Optimizers, checkpoints, exports and rebalancing therefore nev
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from moe_layer.core.assignments import assigned
 from moe_layer.core.types import GradDestination
 from moe_layer.nn.experts import Experts, routed_experts
-from moe_layer.parallel.placement import repoint_
+from moe_layer.parallel.placement import local_tensor, repoint_
 from moe_layer.step.in_place import adds_in_place, gradient_destination
 
 # Splitting and joining move 32 bytes for each weight, and the casts of one micro-batch 12.
@@ -35,12 +35,13 @@ class HalvedExperts:
     @contextmanager
     def holding(self, micro_batches: int) -> Iterator[None]:
         """Within the block the modules hold bf16 parameters, as under FSDP2, whose gradients go to the fp32 ones."""
-        stacks = list(filter(_can_be_halved, self._stacks)) if self.pays_for(micro_batches) else []
+        stacks = list(filter(can_be_halved, self._stacks)) if self.pays_for(micro_batches) else []
         with ExitStack() as stack:
             parameters = {getattr(experts, name): None for experts in stacks for name in experts.matrix_names}
             self._halves = {parameter: self._halves_of(parameter) for parameter in parameters}
+            stand_ins = {parameter: halves.stand_in for parameter, halves in self._halves.items()}
             for experts in stacks:
-                stack.enter_context(self._standing_in(experts))
+                stack.enter_context(standing_in(experts, stand_ins))
             if parameters:
                 # It lasts as long as the block, so that the halves can be joined even when memory has run out.
                 largest = max((halves.rounded for halves in self._halves.values()), key=Tensor.numel)
@@ -53,19 +54,38 @@ class HalvedExperts:
         known = self._halves.get(parameter)
         return known if known is not None and known.is_current() else _Halves(parameter)
 
-    @contextmanager
-    def _standing_in(self, experts: Experts) -> Iterator[None]:
-        own = {name: getattr(experts, name) for name in experts.matrix_names}
-        masters: dict[str, tuple[Tensor, GradDestination]] = {
-            name: (self._halves[parameter].rounded, gradient_destination(experts, parameter))
-            for name, parameter in own.items()
-        }
-        experts._parameters.update({name: self._halves[parameter].stand_in for name, parameter in own.items()})
-        try:
-            with assigned([(experts, "masters", masters)]):
-                yield
-        finally:
-            experts._parameters.update(own)
+
+@torch.no_grad()
+def stand_in_for(parameter: Any, rounded: Tensor) -> nn.Parameter:
+    """A parameter of this rank's bf16 values, sharded like the fp32 one, to which it hands its gradient on."""
+    stand_in = nn.Parameter(DTensor.from_local(rounded, parameter.device_mesh, parameter.placements, run_check=False))
+    vars(stand_in)["stands_in_for"] = parameter
+    stand_in.register_post_accumulate_grad_hook(_hand_gradient_on)
+    return stand_in
+
+
+@contextmanager
+def standing_in(experts: Experts, stand_ins: Mapping[Tensor, nn.Parameter]) -> Iterator[None]:
+    """Within the block, the experts and their adapters hold the `stand_ins` of those parameters that have one."""
+    replaced = [
+        (module, name, parameter)
+        for module in experts.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter in stand_ins
+    ]
+    masters: dict[str, tuple[Tensor, GradDestination]] = {
+        name: (local_tensor(stand_ins[parameter]).detach(), gradient_destination(experts, parameter))
+        for module, name, parameter in replaced
+        if module is experts
+    }
+    for module, name, parameter in replaced:
+        module._parameters[name] = stand_ins[parameter]
+    try:
+        with assigned([(experts, "masters", masters)] if masters else []):
+            yield
+    finally:
+        for module, name, parameter in replaced:
+            module._parameters[name] = parameter
 
 
 def whole_parameter(parameter: Tensor) -> Tensor:
@@ -73,7 +93,7 @@ def whole_parameter(parameter: Tensor) -> Tensor:
     return getattr(parameter, "stands_in_for", parameter)
 
 
-def _can_be_halved(experts: Any) -> bool:
+def can_be_halved(experts: Any) -> bool:
     """FP8 weights are rounded from the fp32 ones."""
     return adds_in_place(experts) and experts.placement.dtype == torch.bfloat16 and not experts.config.fp8
 
@@ -86,10 +106,7 @@ class _Halves:
         self._parameter, self._whole = parameter, parameter.to_local().detach()
         self.rounded, self._remainders = _as_halves(self._whole)
         self._nans = self._whole.new_full((), math.nan).expand_as(self._whole)
-        sharded = DTensor.from_local(self.rounded, parameter.device_mesh, parameter.placements, run_check=False)
-        self.stand_in: Any = nn.Parameter(sharded)
-        vars(self.stand_in)["stands_in_for"] = parameter
-        self.stand_in.register_post_accumulate_grad_hook(_hand_gradient_on)
+        self.stand_in = stand_in_for(parameter, self.rounded)
 
     @torch.no_grad()
     def is_current(self) -> bool:

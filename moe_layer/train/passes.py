@@ -51,7 +51,7 @@ class Passes:
             | {"weights": torch.tensor([weight, micro.tokens * readers / batch.tokens])}
             for micro in batch.micro_batches
         ]
-        with _as_job_errors():
+        with _as_job_errors(), self._engine.accumulating():
             return list(self._step(micro_batches).double() / (float(torch.tensor(weight)) * self._cp))
 
     def evaluate(self, batch: Batch) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO, as an `Engine`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +32,9 @@ class DeepSpeedEngine:
             model_parameters=trained_groups(self.model, config),
             **layout,
         )
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def forward(self, **inputs: Any) -> Any:
         return self._engine(**inputs)

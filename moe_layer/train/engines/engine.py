@@ -1,6 +1,7 @@
 """What the loop needs of FSDP2 or DeepSpeed, and the choice between them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -23,6 +24,9 @@ class Engine(Protocol):
     @property
     def backward(self) -> Callable[[Tensor, bool], None] | None:
         """Takes a loss, and whether it is the step's last. None where `loss.backward()` will do."""
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Surrounds a step's passes. From then until `step`, nothing else may read the weights."""
 
     def forward(self, **inputs: Any) -> Any:
         """Calls the model."""

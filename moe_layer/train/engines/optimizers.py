@@ -20,20 +20,14 @@ _GIB = 2**30
 
 
 def build_optimizer(model: nn.Module, config: Config) -> RuleOptimizer:
-    """Freezes what `train.freeze` names. Makes the state now, so that a job with no room for it fails at once."""
+    """Freezes what `train.freeze` names."""
     settings = config.optimizer
     trained_groups(model, config)  # whose errors name the job's settings
     options: dict[str, Any] = {name: getattr(settings, name) for name in ("lr", "max_grad_norm", "precision", "eps")}
     options |= {"betas": tuple(settings.betas), "weight_decay": settings.weight_decay, "groups": settings.groups}
-    optimizer: RuleOptimizer
     if settings.name == "muon":
-        optimizer = Muon(model, offload=bool(settings.offload), orthogonalize_in=config.train.precision, **options)
-    else:
-        optimizer = AdamW(model, offload=bool(settings.offload), **options)
-    if settings.offload:
-        _require_host_memory(optimizer.state_bytes())
-    optimizer.named_state()
-    return optimizer
+        return Muon(model, offload=bool(settings.offload), orthogonalize_in=config.train.precision, **options)
+    return AdamW(model, offload=bool(settings.offload), **options)
 
 
 def trained_groups(model: nn.Module, config: Config) -> list[dict]:
@@ -72,7 +66,7 @@ def _groups_of_version_1(model: nn.Module, weight_decay: float) -> list[dict]:
     return list(groups.values())
 
 
-def _require_host_memory(needed: int) -> None:
+def require_host_memory(needed: int) -> None:
     """Pinned memory cannot be swapped out, so a node that runs short would have its ranks killed without a word."""
     ranks = set(from_every_rank((rank(), host_name(), needed, free_host_memory())))
     needs: Counter[str] = Counter()

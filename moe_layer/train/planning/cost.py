@@ -59,7 +59,7 @@ def _context_seconds(setup: Setup, choice: Choice) -> float:
 
 def _optimizer_seconds(setup: Setup, choice: Choice) -> float:
     on_gpu = (16 * setup.trained + 2 * setup.state_bytes) / _MEMORY_BYTES + _MUON_FLOPS * setup.muon_parameters / _FLOPS
-    return max(on_gpu, setup.state_bytes / HOST_LINK_BYTES if choice.offloads else 0) / setup.ranks
+    return max(on_gpu, setup.host_bytes / HOST_LINK_BYTES if choice.offloads else 0) / setup.ranks
 
 
 def _casts_saved(setup: Setup, micro_batches: int) -> float:

@@ -1,6 +1,7 @@
 """A rank's GPU memory at its peak, in bytes by part. docs/memory.md explains each term."""
 
-from moe_layer.optim.offload import STAGING_BYTES
+from moe_layer.optim.offload import staging_bytes
+from moe_layer.optim.rules import RULES
 from moe_layer.step.activations import UNUSED, loss_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
@@ -8,12 +9,14 @@ GIB = 2**30
 
 _CUDA_CONTEXT = 1.7 * GIB  # with the libraries' kernels and workspaces
 _NCCL = 4.5 * GIB
+_NCCL_OF_TWO_RANKS = 2.5 * GIB  # three communicators, for each of which NCCL's users report 0.53 GiB with one peer
 _EXCHANGED_COPIES = 4  # of attention's output: the gradients of its queries, keys and values, as sent and as received
 
 
 def usable_bytes(gpu_bytes: int, ranks: int) -> int:
     """What torch's allocator may reserve. Small GPUs come in smaller groups, for which NCCL needs less."""
-    return int(gpu_bytes - _CUDA_CONTEXT - (min(_NCCL, gpu_bytes / 16) if ranks > 1 else 0))
+    nccl = {1: 0, 2: _NCCL_OF_TWO_RANKS}.get(ranks, _NCCL)
+    return int(gpu_bytes - _CUDA_CONTEXT - min(nccl, gpu_bytes / 16))
 
 
 def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
@@ -48,10 +51,12 @@ def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
     if choice.reduces_once and setup.dp > 1:
         gathered_bytes += 0 if setup.packed else size * model.experts / setup.ep
         unreduced += setup.trained_experts // setup.ep
+    if choice.offloads:
+        state = staging_bytes(setup.host_bytes / setup.ranks, RULES[setup.optimizer], restores_weights=setup.lent > 0)
     return {
-        "weights": frozen + 4 * trained,
+        "weights": frozen - setup.embedding_on_host + 4 * trained - 2 * setup.lent / setup.ranks,
         "gradients": 4 * trained,
-        "optimizer": min(state, STAGING_BYTES) if choice.offloads else state,
+        "optimizer": state,
         "gathered weights": gathered_bytes,
         "unreduced gradients": 4 * unreduced * choice.reduces_once,
         "FP8 weights": _fp8_copies(setup),

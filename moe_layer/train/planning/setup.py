@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from moe_layer.hf.fast.context import largest_cp_size
 from moe_layer.lora.files import stored_settings
+from moe_layer.optim.loans import scales_exactly
 from moe_layer.optim.rules import state_bytes
 from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.parallel.dispatch.connect import suits_fixed_dispatch
 from moe_layer.step.activations import Activations
+from moe_layer.step.halves import LEAST_MICRO_BATCHES
 from moe_layer.step.recompute import Recompute
 from moe_layer.train.models.lora import experts_format
 from moe_layer.train.models.source import Source
@@ -51,6 +53,7 @@ class Setup:
     dispatch: str | None  # None: open
     compiled: bool
     adapts_experts: bool = True  # if there are adapters
+    adapters_scale: float = 1.0
     optimizer: str = "adamw"
     cp: int = 1
     is_cp_open: bool = False  # `cp` is then the least that the batch allows
@@ -122,6 +125,27 @@ class Setup:
         muon, adamw = (state_bytes(rule, "lean" if self.lean else "fp32") for rule in ("muon", "adamw"))
         return muon * self.muon_parameters + adamw * (self.trained - self.muon_parameters)
 
+    @property
+    def lent(self) -> int:
+        """The parameters of all ranks that lend their memory to their gradients, as engines/lending.py decides."""
+        if not self.offloads or self.zero_stage is not None or self.dp > 1 or self.itemsize > 2:
+            return 0
+        if self.lora_rank:
+            return self.trained_experts * (scales_exactly(self.adapters_scale) and scales_exactly(self.ep))
+        return 0 if any(moe.fp8 or moe.backend == "torch" for moe in self.model.moes) else self.trained_experts
+
+    @property
+    def host_bytes(self) -> int:
+        """What all ranks keep in host memory and move in each step, if they offload."""
+        are_halved = not self.lora_rank and self.rows // (self.micro_batch_size or 1) >= LEAST_MICRO_BATCHES
+        return self.state_bytes + self.lent * (2 if are_halved else 4)
+
+    @property
+    def embedding_on_host(self) -> int:
+        """In bytes. FSDP2 leaves frozen weights alone only beside packed experts on one rank."""
+        moves = self.offloads and self.zero_stage is None and self.packed is not None and self.ranks == 1
+        return self.model.untied_embedding * self.itemsize if moves else 0
+
 
 def setup_of(config: Config, source: Source, ranks: int) -> Setup:
     """What the settings leave open is taken as it is on a GPU."""
@@ -143,6 +167,7 @@ def setup_of(config: Config, source: Source, ranks: int) -> Setup:
         lean=config.optimizer.precision == "lean",
         lora_rank=adapters["rank"],
         adapts_experts=adapters.get("experts", True),
+        adapters_scale=(adapters.get("alpha") or adapters["rank"]) / max(adapters["rank"], 1),
         packed=experts_format(config, source) if adapters["rank"] else None,
         zero_stage=config.engine.zero_stage if deepspeed else None,
         offloads=offload.get("device", "none") != "none" if deepspeed else config.optimizer.offload,
@@ -170,6 +195,7 @@ def _adapters(config: Config, source: Source, model: Any) -> dict[str, Any]:
     stored: Any = {"rank": 0, "modules": []} if lora.adapter is None else stored_settings(model, lora.adapter)
     return {
         "rank": lora.rank or stored["rank"],
+        "alpha": lora.alpha or stored.get("alpha"),
         "modules": [*lora.modules, *stored["modules"]],
         "experts": lora.experts,
     }

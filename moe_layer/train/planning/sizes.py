@@ -28,6 +28,7 @@ class ModelSizes:
     adapted_root_width: int = 0  # the inputs and outputs of the embedding and the head, if they get adapters
     frozen_dense: int = 0  # parameters that `train.freeze` names
     frozen_experts: int = 0
+    untied_embedding: int = 0  # parameters
 
     @property
     def dense(self) -> int:
@@ -59,5 +60,8 @@ def sizes_of(model: Any, adapted_modules: list[str], freeze: Sequence[str] = ())
     root = count_parameters(model) - sum(map(count_parameters, blocks))
     frozen = matching(model, freeze, "train.freeze") if freeze else set()
     stacked = {parameter for _, experts in routed_experts(model) for parameter in experts.parameters()}
-    counts = (sum(parameter.numel() for parameter in part) for part in (frozen - stacked, frozen & stacked))
-    return ModelSizes(head.shape[1], head.numel(), root, layers, ends[1], sum(ends) * sum(head.shape), *counts)
+    dense, experts = (sum(parameter.numel() for parameter in part) for part in (frozen - stacked, frozen & stacked))
+    embedding = model.get_input_embeddings().weight
+    adapted_root = ends[1], sum(ends) * sum(head.shape)
+    untied = 0 if embedding is head else embedding.numel()
+    return ModelSizes(head.shape[1], head.numel(), root, layers, *adapted_root, dense, experts, untied)

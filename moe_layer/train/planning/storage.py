@@ -28,7 +28,7 @@ def host_bytes_in_training(setup: Setup, *, saves: bool) -> float:
     """Of one rank: the state that lives there, and the copy that a save makes."""
     offloaded = 0
     if setup.offloads:  # DeepSpeed's masters and gradients go with the moments
-        offloaded = setup.state_bytes + (0 if setup.zero_stage is None else 8 * setup.trained)
+        offloaded = setup.host_bytes + setup.embedding_on_host + (0 if setup.zero_stage is None else 8 * setup.trained)
     return (offloaded + saves * _checkpoint_bytes(setup)) / setup.ranks
 
 

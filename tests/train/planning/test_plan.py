@@ -80,6 +80,6 @@ def test_the_state_is_counted_by_its_rule_and_goes_to_the_host_only_when_nothing
 
     parts, output = parts_of(capsys, "parallel.ep=4", "checkpoint.every=0")
     assert "kept in host memory (optimizer.offload), since nothing else fits" in output
-    assert (parts["optimizer"], parts["host memory, for each GPU"]) == pytest.approx(
-        (0.5, 2 * (experts + dense)), abs=0.06
-    )
+    want = {"weights": (2 * experts + 4 * dense) / 4, "gradients": experts + dense, "optimizer": 0.75}
+    want["host memory, for each GPU"] = (10 * experts + 8 * dense) / 4
+    assert {name: parts[name] for name in want} == pytest.approx(want, abs=0.06)
