@@ -23,8 +23,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from moe_layer.core.checks import require
+from moe_layer.deepspeed.fp32 import Fp32Parameters
 from moe_layer.deepspeed.placement import DeepSpeedPlacement
-from moe_layer.deepspeed.rules import check_config, check_training_objects
+from moe_layer.deepspeed.rules import check_config, check_training_objects, parameter_dtype
 from moe_layer.nn.blocks import checkpoint_blocks
 from moe_layer.nn.experts import Experts
 from moe_layer.parallel.clip import clip_shards_
@@ -89,7 +90,8 @@ def initialize(
     # ZeRO refuses a model with MoE layers and no expert to train. It learns of frozen ones afterwards.
     if any(group.get("moe") for group in param_groups):
         _mark(stacks, group_name)
-    with keeping_unrounded(model):
+    in_fp32 = Fp32Parameters(model, parameter_dtype(settings))
+    with keeping_unrounded(model, parameter_dtype(settings)):
         engine, *rest = deepspeed.initialize(
             model=model,
             config=settings,
@@ -100,7 +102,8 @@ def initialize(
         )
     _mark(stacks, group_name)
     engine.has_moe_layers, engine.num_experts = True, [experts.config.num_experts for experts in stacks]
-    engine.__class__, engine.ep_size = _Engine, ep_size
+    engine.__class__, engine.ep_size, engine.in_fp32 = _Engine, ep_size, in_fp32
+    in_fp32.write_masters()
     if ep_size > 1:
         placement.engine = engine
     return engine, *rest
@@ -179,6 +182,7 @@ class _Engine(DeepSpeedEngine):
     """DeepSpeed's engine, less the places where it would take one rank's experts for all."""
 
     ep_size: int
+    in_fp32: Fp32Parameters
     holds_gradients = False  # from a step's first backward to its update
     _loads_optimizer = True
 
@@ -196,12 +200,24 @@ class _Engine(DeepSpeedEngine):
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         restore_order(self.module)
-        return super().load_checkpoint(*args, **kwargs)
+        loaded = super().load_checkpoint(*args, **kwargs)
+        if self._loads_optimizer:
+            self.in_fp32.read_masters()
+        else:
+            self.in_fp32.write_masters()
+        return loaded
+
+    def adopt_weights(self) -> None:
+        """Makes the master weights anew from the model's, which were changed from outside."""
+        if refresh := getattr(self.optimizer, "refresh_fp32_params", None):
+            refresh()
+        self.in_fp32.write_masters()
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
         self.holds_gradients = False
         if self.zero_optimization():
-            return super()._take_model_step(lr_kwargs)
+            super()._take_model_step(lr_kwargs)
+            return self.in_fp32.read_masters()
         # At stage 0 DeepSpeed leaves the experts out of the norm in 16 bits. In fp32 it keeps none, and skips no step.
         shards = [(p.grad, self.ep_size if is_moe_param(p) else 1) for p in self.parameters() if p.grad is not None]
         norm = clip_shards_(shards, self.gradient_clipping() or math.inf, dist.get_world_size(), self.device).item()

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from moe_layer.nn.layer import moe_layers
+from moe_layer.parallel.unrounded import unrounded_tensors
 
 
 def check_config(config: dict[str, Any], options: dict[str, Any], model: nn.Module) -> None:
     """`options` are the further arguments of `deepspeed.initialize`."""
-    if problems := [*_zero_problems(config), *_layout_problems(config, options), *_buffer_problems(config, model)]:
+    if problems := [*_zero_problems(config), *_layout_problems(config, options), *_dtype_problems(config, model)]:
         raise ValueError(f"this DeepSpeed set-up is refused: {'. '.join(problems)}")
 
 
@@ -28,9 +30,15 @@ def check_training_objects(optimizer: Any, lr_scheduler: Any) -> None:
         )
 
 
+def parameter_dtype(config: dict[str, Any]) -> torch.dtype:
+    """The dtype to which DeepSpeed casts the parameters."""
+    if _enabled(config, "fp16"):
+        return torch.float16
+    return torch.bfloat16 if _enabled(config, "bf16") or _enabled(config, "bfloat16") else torch.float32
+
+
 def _zero_problems(config: dict[str, Any]) -> Iterator[str]:
-    zero = config.get("zero_optimization", {})
-    zero = {"stage": int(zero)} if isinstance(zero, bool) else zero
+    zero = _zero_section(config)
     stage = int(zero.get("stage", 0))
     if stage >= 3:
         yield (
@@ -72,10 +80,18 @@ def _layout_problems(config: dict[str, Any], options: dict[str, Any]) -> Iterato
         )
 
 
-def _buffer_problems(config: dict[str, Any], model: nn.Module) -> Iterator[str]:
+def _dtype_problems(config: dict[str, Any], model: nn.Module) -> Iterator[str]:
+    in_fp32 = unrounded_tensors(model, parameter_dtype(config), trained=True)
+    if in_fp32 and int(_zero_section(config).get("stage", 0)) == 0:
+        yield f"16 bits at ZeRO stage 0 would round {min(in_fp32)}, which this model keeps in fp32; use stage 1"
     rounds_buffers = config.get("data_types", {}).get("buffer_dtype") not in (None, "fp32", "float32", "float")
     if rounds_buffers and any(layer.router.selection_bias is not None for _, layer in moe_layers(model)):
         yield "data_types.buffer_dtype would round the selection bias, and with it the bias's updates; remove it"
+
+
+def _zero_section(config: dict[str, Any]) -> dict[str, Any]:
+    zero = config.get("zero_optimization", {})
+    return {"stage": int(zero)} if isinstance(zero, bool) else zero
 
 
 def _enabled(config: dict[str, Any], section: str) -> bool:

@@ -11,7 +11,7 @@ class Placement:
     def place(self, addition: nn.Module) -> None:
         """Shards a new module, whose parameters are stacked over all E experts, as the experts are."""
 
-    def operand(self, parameter: Tensor) -> Tensor:
+    def operand(self, parameter: Tensor, *, cast: bool = True) -> Tensor:
         """This rank's experts, as the kernels take them."""
         return parameter
 

@@ -9,6 +9,9 @@ from moe_layer.core.precision import accumulation_dtype, compute_dtype, is_autoc
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.is_cuda and (x.dtype, weight.dtype) == (torch.bfloat16, torch.float32) and not is_autocast(x):
+        logits = _WideProduct.apply(x, weight)
+        return logits if bias is None else logits + bias.float()
     dtype = compute_dtype(x) if is_autocast(x) else torch.promote_types(x.dtype, weight.dtype)
     x, weight, wide = x.to(dtype), weight.to(dtype), accumulation_dtype(dtype)
     with torch.autocast(x.device.type, enabled=False):
@@ -25,10 +28,23 @@ class _WideProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
+        if weight.dtype == x.dtype:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return torch.mm(x, bf16_terms(weight).flatten(0, 1).T, out_dtype=torch.float32).unflatten(1, (3, -1)).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         grad = grad.to(x.dtype)
-        return grad @ weight if ctx.needs_input_grad[0] else None, grad.T @ x if ctx.needs_input_grad[1] else None
+        grad_x = grad @ weight.to(x.dtype) if ctx.needs_input_grad[0] else None
+        return grad_x, (grad.T @ x).to(weight.dtype) if ctx.needs_input_grad[1] else None
+
+
+def bf16_terms(weight: Tensor) -> Tensor:
+    """Three bf16 tensors, stacked, whose sum is exactly the fp32 `weight`. They spare the tokens a copy in fp32."""
+    terms = []
+    for _ in range(3):
+        # The bits are masked because the compiler would drop a cast to bf16 and back.
+        terms.append((weight.view(torch.int32) & -(2**16)).view(torch.float32))
+        weight = weight - terms[-1]
+    return torch.stack(terms).bfloat16()

@@ -16,11 +16,12 @@ from moe_layer.nn.blocks import checkpoint_blocks, find_blocks
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.context import check_cp_size, connect_context
 from moe_layer.parallel.dispatch.connect import check_dispatch, connect
-from moe_layer.parallel.groups import expert_mesh, join_ranks, world_mesh, world_size
+from moe_layer.parallel.fp32_unit import in_fp32_unit, shard_fp32_unit
+from moe_layer.parallel.groups import expert_mesh, gather_with, join_ranks, world_mesh, world_size
 from moe_layer.parallel.guards import guard
 from moe_layer.parallel.materialize import materialize
 from moe_layer.parallel.placement import DTensorPlacement, checked_experts, has_tied_experts, own_experts
-from moe_layer.parallel.unrounded import unrounded_tensors
+from moe_layer.parallel.unrounded import trained_in_fp32, unrounded_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,7 +56,7 @@ def parallelize(
             "fixed" has fixed shapes and no such wait, so that a layer compiles whole and replays in a CUDA graph.
             None is counted, until `Step` or `hf.optimize` takes the quicker one.
         compute_dtype: forward and backward use copies of the weights in this dtype. The master weights and the
-            reduction of gradients keep the model's own.
+            reduction of gradients keep the model's own, as does whatever transformers keeps in fp32.
         activation_checkpointing: backward recomputes each block.
         max_rows: the most rows that a rank accepts in one call of a layer. Beyond it, the rows with the least routing
             weight are dropped and counted. None: dropless.
@@ -84,7 +85,11 @@ def parallelize(
     for state in router_states(model).values():
         state.group = world.get_group()
 
-    unmanaged: set[nn.Parameter] = set()
+    has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
+    in_fp32 = trained_in_fp32(model, compute_dtype)
+    roots: list[nn.Module] = [model] if has_forward else blocks
+    fp32_units = [unit for root in roots if (unit := shard_fp32_unit(root, in_fp32, world)) is not None]
+    unmanaged = set(in_fp32_unit(model))
     split: Split = {}
     for experts in stacks:
         _shard_experts(experts, mesh, device, compute_dtype, split if tied else {})  # else the whole is freed
@@ -92,9 +97,9 @@ def parallelize(
     if world.size() == 1 and any(map(_packed, stacks)):  # memory is short, and FSDP2 would only copy these
         unmanaged.update(p for p in model.parameters() if not p.requires_grad and compute_dtype in (None, p.dtype))
     if compute_dtype is not None:  # FSDP2 would round these, such as a selection bias that is a frozen parameter
-        unmanaged.update(each for each in unrounded_tensors(model).values() if isinstance(each, nn.Parameter))
+        frozen = unrounded_tensors(model, compute_dtype, trained=False).values()
+        unmanaged.update(each for each in frozen if isinstance(each, nn.Parameter))
     stacked = {parameter for experts in stacks for parameter in experts.parameters()}
-    has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     units: list[nn.Module] = [*blocks, model] if has_forward else blocks
     for unit in units:
         _fully_shard(unit, world, compute_dtype, unmanaged, stacked)
@@ -104,7 +109,7 @@ def parallelize(
         _prefetch_ahead(blocks)
     if has_forward:
         model.register_forward_pre_hook(_gather_on_this_stream, prepend=True)
-        model.register_forward_hook(_reshard_unless_backward_follows)
+        model.register_forward_hook(functools.partial(_reshard_unless_backward_follows, [model, *fp32_units]))
     materialize(model, device, init_weights=init_weights)
     guard(model)
     for module in model.modules():
@@ -130,10 +135,11 @@ def _gather_on_this_stream(root: Any, *_: Any) -> None:
     root.unshard()
 
 
-def _reshard_unless_backward_follows(root: Any, *_: Any) -> None:
+def _reshard_unless_backward_follows(units: list[Any], *_: Any) -> None:
     """FSDP2 leaves its root gathered, and until backward `parameters()` yields copies that no optimizer may keep."""
     if not torch.is_grad_enabled():
-        root.reshard()
+        for unit in units:
+            unit.reshard()
 
 
 def _checked_size(mesh: DeviceMesh | None) -> int:
@@ -150,7 +156,7 @@ def _shard_experts(
     dp_size, ep_size = mesh.shape
     shard = functools.partial(_shard_stacks, mesh=mesh, device=device, dtype=dtype)
     experts.placement = DTensorPlacement(shard, dtype, 1 / ep_size) if dp_size == 1 else DTensorPlacement(shard)
-    if ep_size > 1 or dp_size == 1:  # otherwise they are ordinary parameters of their block
+    if ep_size > 1 or dp_size == 1 or _norms(experts):  # otherwise they are ordinary parameters of their block
         shard(experts, split=split)
 
 
@@ -166,11 +172,19 @@ def _shard_stacks(
             module.register_parameter(name, split[parameter])
     if mesh["dp"].size() == 1:
         return  # with nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times
-    unit = _fully_shard(
-        stacks, mesh["dp"], dtype, _packed(stacks), set(stacks.parameters()), reshard_after_forward=True
-    )
-    unit.set_gradient_divide_factor(mesh.size())
-    unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    for module in (*_norms(stacks), stacks):
+        cast_to, own = dtype if module is stacks else None, set(module.parameters())
+        unit = _fully_shard(module, mesh["dp"], cast_to, _packed(module), own, reshard_after_forward=True)
+        unit.set_gradient_divide_factor(mesh.size())
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        if module is not stacks:
+            gather_with(unit, stacks)
+
+
+def _norms(stacks: nn.Module) -> list[nn.Module]:
+    """A norm after each expert, which transformers keeps in fp32, and which so needs a unit of its own."""
+    children = stacks.children() if isinstance(stacks, Experts) else ()
+    return [child for child in children if child is not stacks.lora and list(child.parameters())]
 
 
 def _packed(experts: nn.Module) -> set[nn.Parameter]:

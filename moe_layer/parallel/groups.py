@@ -143,16 +143,21 @@ def fsdp_has_run(model: nn.Module) -> bool:
     return any(m._get_fsdp_state()._is_root is not None for m in model.modules() if isinstance(m, FSDPModule))
 
 
-@private_api_of("torch")
 def gather_with_block(block: nn.Module) -> None:
     """Moves the hooks of the FSDP2 units inside `block` onto it, so that its own forward compiles whole."""
     for unit in block.modules():
         if unit is not block and isinstance(unit, FSDPModule):
-            state = unit._get_fsdp_state()
-            state._pre_forward_hook_handle.remove()
-            state._post_forward_hook_handle.remove()
-            state._pre_forward_hook_handle = block.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
-            state._post_forward_hook_handle = block.register_forward_hook(state._post_forward, prepend=True)
+            gather_with(unit, block)
+
+
+@private_api_of("torch")
+def gather_with(unit: Any, module: nn.Module) -> None:
+    """Has the forward of `module` gather the weights of an FSDP2 unit, in the place of the unit's own forward."""
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    state._pre_forward_hook_handle = module.register_forward_pre_hook(state._pre_forward, with_kwargs=True)
+    state._post_forward_hook_handle = module.register_forward_hook(state._post_forward, prepend=True)
 
 
 @private_api_of("torch")

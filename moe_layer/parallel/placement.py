@@ -108,9 +108,9 @@ class DTensorPlacement(Placement):
     def stored(self, parameter: Tensor) -> Tensor:
         return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 
-    def operand(self, parameter: Tensor) -> Tensor:
+    def operand(self, parameter: Tensor, *, cast: bool = True) -> Tensor:
         local = self.stored(parameter)
-        dtype = self.dtype or local.dtype
+        dtype = self.dtype if cast and self.dtype else local.dtype
         return local.to(dtype) if self.grad_scale == 1 else _CastAndScaleGrad.apply(local, dtype, self.grad_scale)
 
     def local_part(self, parameter: Tensor) -> tuple[Tensor, tuple[slice, ...]]:

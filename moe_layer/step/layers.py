@@ -25,6 +25,7 @@ from moe_layer.parallel.dispatch.connect import prefer_fixed_dispatch
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
 from moe_layer.parallel.dispatch.traffic import meter_of
+from moe_layer.parallel.fp32_unit import in_fp32_unit
 from moe_layer.parallel.groups import gather_with_block
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.activations import LayerSizes
@@ -164,6 +165,7 @@ class Layers:
         self.graphs.append(self._own_graphs)
         self._kinds = [LayerSizes.of(block) for block in self.blocks]
         self._stored = {parameter for block in self.blocks for parameter in block.parameters()}
+        self._stored -= set(in_fp32_unit(model))  # which the model's forward may have gathered already
         self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for _, each in routed_experts(model))
         self.device = next(model.parameters()).device
         if self.device.type == "cuda":

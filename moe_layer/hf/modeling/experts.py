@@ -54,7 +54,7 @@ class StockActivationExperts(Experts):
     def _local_norm(self) -> Any:
         """The norm's weights may be stacked over the experts, and then this rank uses its part, as of the matrices."""
         weights = {
-            f"experts.{name}": self.placement.operand(parameter)
+            f"experts.{name}": self.placement.operand(parameter, cast=False)
             for name, parameter in self.named_parameters()
             if not name.startswith((*self.matrix_names, "lora."))
         }

@@ -22,6 +22,8 @@ _caller_adds_aux_loss = ContextVar("caller_adds_aux_loss", default=False)
 
 def prepare_for_training(model: nn.Module) -> None:
     for holder in model.modules():
+        if type(holder).__name__ == "DeepseekV4RMSNorm":
+            holder.register_forward_hook(_in_the_inputs_dtype)
         if not isinstance(holder, PreTrainedModel) or not any(routed_experts(holder)):
             continue
         save_under_state_dict_keys(holder)
@@ -36,6 +38,11 @@ def prepare_for_training(model: nn.Module) -> None:
             holder.loss_function = _LossWithAux(holder.loss_function, blocks)
         if config.aux_loss_weight > 0:
             _silence_stock_aux_loss(holder)
+
+
+def _in_the_inputs_dtype(norm: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    """In transformers 5.17 this norm gives its weight's fp32, which the next layer of a 16-bit model cannot take."""
+    return output.to(args[0].dtype)
 
 
 @contextmanager

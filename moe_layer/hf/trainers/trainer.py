@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 
 from moe_layer.core.assignments import assigned
@@ -25,6 +25,7 @@ from moe_layer.nn.balance import with_aux_loss
 from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel import clip_grad_norm_
+from moe_layer.parallel.fp32_unit import gather_for_method
 from moe_layer.parallel.placement import is_split
 
 
@@ -104,7 +105,7 @@ class MoETrainer(ContextTrainer, FastTrainer, SavingTrainer):
         if not is_split(self.model):
             return super()._wrap_model(model, *args, **kwargs)
         if is_peft_model(model) and isinstance(model, FSDPModule) and "generate" not in vars(model):
-            register_fsdp_forward_method(model, "generate")  # PEFT's calls the inner model, past the root's hooks
+            gather_for_method(model, "generate")  # PEFT's calls the inner model, past the root's hooks
         # This adds autocast but no DDP, and accelerate never prepares a model twice.
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 

@@ -23,13 +23,12 @@ from moe_layer.hf.weights.skeleton import allocate, skeleton, split_options, unt
 from moe_layer.hf.weights.stored.configs import read_config
 from moe_layer.hf.weights.stored.files import WeightFiles
 from moe_layer.hf.weights.stored.hub import Origin, Snapshot, snapshot_of
-from moe_layer.hf.weights.stored.pieces import Piece
 from moe_layer.hf.weights.stored.schemes import stored_schemes
 from moe_layer.hf.weights.stored.tensor_files import read_json
 from moe_layer.lora import add_lora, load_adapter
 from moe_layer.lora.files import read_adapter, settings_of
 from moe_layer.lora.peft_format import trained_on
-from moe_layer.nn.packed import refuse_training_everything
+from moe_layer.nn.packed import float_dtype, refuse_training_everything
 from moe_layer.parallel.groups import join_ranks
 from moe_layer.parallel.ranks import failing_together, from_every_rank
 from moe_layer.parallel.unrounded import unrounded_keys
@@ -95,7 +94,7 @@ def from_pretrained(
             restore_layers(model, native, overrides)
         heads = _new_heads(model, files)
         pieces = checked_pieces(model, files, heads)
-        unrounded = _make_room_for_fp32(model, files, pieces)
+        unrounded = _widen_unrounded(model)
         codes = ExpertCodes(model, files, pieces, quantize, dequantize=dequantize)
         codes.make_room()
         _initialise_heads(model, heads, seed)
@@ -129,10 +128,10 @@ def _find_files(origin: Origin, together: bool) -> tuple[Snapshot, Path | None]:
     return snapshot_of(Origin.at(base, settings.get("revision")), together=together, latest=True), snapshot.folder
 
 
-def _make_room_for_fp32(model: PreTrainedModel, files: WeightFiles, pieces: list[Piece]) -> set[str]:
-    """Widens the tensors that must not be rounded and are stored in fp32, and returns their keys."""
-    stored = {piece.key for piece in pieces if files.plain_dtype(piece.stored_key) == torch.float32}
-    keys, state = stored & unrounded_keys(model, model.dtype), model.state_dict(keep_vars=True)
+def _widen_unrounded(model: PreTrainedModel) -> set[str]:
+    """Makes room in fp32 for the tensors that must not be rounded, as transformers does, and returns their keys."""
+    state = model.state_dict(keep_vars=True)
+    keys = unrounded_keys(model, float_dtype(model)) & state.keys()
     for key in keys:
         state[key].data = state[key].data.to(torch.promote_types(state[key].dtype, torch.float32))
     return keys

@@ -24,6 +24,7 @@ from moe_layer.hf.modeling.families import CONFIG_FIELDS
 from moe_layer.hf.weights.stored.configs import CannotHoldError
 from moe_layer.lora.peft_layers import plain_key
 from moe_layer.lora.updates import factor_keys, find_updates
+from moe_layer.nn.packed import float_dtype
 from moe_layer.parallel import global_state_dict, local_part, materialize, parallelize
 
 _SHARDING_OPTIONS = tuple(
@@ -108,16 +109,14 @@ def allocate(
 ) -> None:
     """Shards a swapped skeleton, and gives it memory. `device` is the default for an unsharded one.
 
-    Those of the parameters `unrounded` that are frozen keep their dtype.
+    Some routers are built in fp32 whatever the model's dtype. Frozen ones take that dtype, unless they are `unrounded`.
     """
     if ep_size is None:
         materialize(model, sharding.get("device") or device, init_weights=init_weights)
         return
-    # Some routers are built in fp32 whatever the model's dtype, and FSDP2 wants one dtype for what trains in a layer.
-    dtype = model.dtype
-    factors = set(factor_keys(find_updates(model)))
+    dtype, factors = float_dtype(model), set(factor_keys(find_updates(model)))
     for key, parameter in model.named_parameters():
-        stays = key in factors or (plain_key(key) in unrounded and not parameter.requires_grad)
-        if parameter.is_floating_point() and not stays:
+        stays = parameter.requires_grad or key in factors or plain_key(key) in unrounded
+        if parameter.dtype == torch.float32 and not stays:
             parameter.data = parameter.data.to(dtype)
     parallelize(model, ep_size=ep_size, init_weights=init_weights, **sharding)

@@ -67,8 +67,7 @@ class DeepSpeedEngine:
         return tensors
 
     def adopt_weights(self) -> None:
-        if refresh := getattr(self._engine.optimizer, "refresh_fp32_params", None):
-            refresh()
+        self._engine.adopt_weights()
 
 
 def _placed_like(weight: Tensor, local: Tensor) -> Tensor:
