@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from moe_layer.core.formats import bytes_per_weight, scratch_bytes
+from moe_layer.core.long_calls import MOST_TOKENS_AT_ONCE, token_chunks
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
@@ -160,9 +161,20 @@ class Activations:
         if moe is None:
             return total + recurrence
 
-        unchunked = tokens * self._pairs(moe) * (self._pair_bytes(layer) + H * size)
-        experts = (self._chunk_scratch(layer, tokens) or unchunked) + 2 * tokens * self._rows_received(moe) * H * size
+        at_once = self._tokens_at_once(moe, tokens)
+        if self.compiled and recompute != "none":  # the op repeats its up GEMM for those tokens alone
+            total -= (tokens - at_once) * (self._rows_received(moe) * H + self._pairs(moe) * layer.up_width) * size
+        in_one_pass = at_once * self._pairs(moe) * (self._pair_bytes(layer) + H * size)
+        experts = (self._chunk_scratch(layer, tokens) or in_one_pass) + 2 * at_once * self._rows_received(
+            moe
+        ) * H * size
         return total + max(experts, recurrence) + self._expert_weights_in_use(layer)
+
+    def _tokens_at_once(self, moe: MoEConfig, tokens: int) -> int:
+        """For which the experts' op holds scratch. Counted dispatch and the torch backend never cut a call up."""
+        if moe.backend == "torch" or (self.ep > 1 and not self.fixed_dispatch):
+            return tokens
+        return min(tokens, MOST_TOKENS_AT_ONCE) if self.ep > 1 else -(-tokens // len(token_chunks(tokens)))
 
     def _chunk_scratch(self, layer: LayerSizes, tokens: int) -> int:
         """For the worst case of one chunk, or 0 where there are no chunks."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import moe_layer
 from moe_layer import MoEConfig, Routing
+from moe_layer.core import long_calls
 from moe_layer.parallel import dispatch_stats
 from moe_layer.parallel.dispatch import chunks
 from moe_layer.step.in_place import accumulating_in_place
@@ -66,6 +67,7 @@ def more_kernel_runs(ep):
 
 
 def train_with_kernels(runs, device):
+    long_calls.MOST_TOKENS_AT_ONCE, long_calls._CHUNK_TOKENS = 15, 6  # so that longer calls have one chunk on the wire
     chunks.CHUNK_TOKENS, plain_start, results = CHUNK_TOKENS, harness.start, []
     for ep, case, in_place, recomputes in runs:
         with contextlib.ExitStack() as stack:

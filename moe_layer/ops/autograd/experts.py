@@ -16,7 +16,7 @@ from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.kernels.runtime.tape import ops_are_watched
 from moe_layer.kernels.runtime.taped import taped
 from moe_layer.ops import reference
-from moe_layer.ops.autograd import border
+from moe_layer.ops.autograd import border, chunked
 from moe_layer.ops.autograd.border import Scalars
 
 _FORWARD_ONLY = {"down_fp8", "down_fp8_scales"}
@@ -66,7 +66,10 @@ def _run_forward(*arguments: Any) -> list[Tensor]:
     *tensors, scalars = arguments
     call = with_cast_weights(border.unflatten(tensors, scalars))
     permutation = sort.sort_pairs(call.expert_ids, call.experts.up.weight.shape[0], call.options.rows)
-    return [*experts_pass(call, permutation).forward(), *permutation]
+    results = (
+        chunked.forward(call, experts_pass) if chunked.is_long(call) else experts_pass(call, permutation).forward()
+    )
+    return [*results, *permutation]
 
 
 def _fake_forward(tensors: Sequence[Tensor], *scalars: Any) -> list[Tensor]:
@@ -86,8 +89,11 @@ def _backward(
 def _run_backward(*arguments: Any) -> list[Tensor]:
     *tensors, hidden, offsets, pair_of_row, row_of_pair, dy, wanted, scalars = arguments
     call, names = with_cast_weights(border.unflatten(tensors, scalars)), wanted.split(",")
-    backward = experts_pass(call, Permutation(offsets, pair_of_row, row_of_pair)).backward
-    grads = backward(hidden, dy, with_destinations(names, call))
+    if chunked.is_long(call):
+        grads = chunked.backward(call, experts_pass, hidden, dy, names, with_destinations(names, call))
+    else:
+        backward = experts_pass(call, Permutation(offsets, pair_of_row, row_of_pair)).backward
+        grads = backward(hidden, dy, with_destinations(names, call))
     return [grads[name] for name in names]
 
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.op_roles import declare_role
-from moe_layer.core.types import ExpertsCall, ExpertWeights, Fp8, GradDestination, Permutation, Projection
-from moe_layer.kernels.experts import ExpertsPass, Remote, empty_gradient
+from moe_layer.core.types import ExpertsCall, ExpertWeights, Fp8, Permutation
+from moe_layer.kernels.experts import ExpertsPass, Remote
 from moe_layer.kernels.quantise import empty_rows, quantise_rows
-from moe_layer.kernels.rows import sum_slots
 from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.kernels.sort import sort_pairs
 from moe_layer.ops.autograd import border
+from moe_layer.ops.autograd.chunked import WeightSums, add_to_totals
 from moe_layer.ops.autograd.experts import (
     differentiate,
     empty_gradients,
@@ -34,6 +34,7 @@ from moe_layer.ops.autograd.experts import (
 from moe_layer.ops.reference import empty_permutation
 from moe_layer.parallel.dispatch.chunks import Chunk, keeps_gathered_tokens, plan_chunks
 from moe_layer.parallel.dispatch.slots import SlotExchange, exchange_of
+from moe_layer.parallel.dispatch.windows import Arriving, Returning
 from moe_layer.parallel.wire import Arrival
 
 
@@ -75,51 +76,49 @@ class _Pipeline(_Layout):
     def forward(self) -> list[Tensor]:
         call, exchange, stats = self.call, self.exchange, self.exchange.meter.stats
         arriving_routing = exchange.gather(torch.cat([call.expert_ids, call.routing_weights.view(torch.int32)], 1))
-        arriving = [self._gather_tokens(chunk) for chunk in self.chunks]
+        arriving = Arriving(self.chunks, self._gather_tokens)
         stats.rows_sent += len(call.x) * (self.ranks - 1)
         stats.peak_rows = max(stats.peak_rows, len(call.x) * self.ranks)
         experts, routing = with_cast_weights(call).experts, arriving_routing()
 
-        kept, returning = [routing], []
+        kept, returning = [routing], self._returning()
         for chunk in self.chunks:
             ids, weights = self._routing_of(routing, chunk)
             permutation = sort_pairs(ids, self.held, chunk.rows)
-            tokens = [arrival() for arrival in arriving.pop(0)]
+            tokens = [arrival() for arrival in arriving.take()]
             rows, hidden = self._pass(chunk, tokens, ids, weights, experts, permutation).forward()
-            returning.append(exchange.swap(rows))
+            returning.add(exchange.swap(rows))
             kept += [hidden, *permutation, *(tokens if self.keeps_tokens else ())]
             del tokens, rows
-        return [self._summed(returning), *kept]
+        return [returning.total(), *kept]
 
     def backward(self, kept: Sequence[Tensor], dy: Tensor, wanted: list[str]) -> dict[str, Tensor]:
         exchange, (routing, *kept) = self.exchange, kept
-        arriving = [
-            ([] if self.keeps_tokens else self._gather_tokens(chunk), exchange.gather(dy[chunk.tokens]))
-            for chunk in self.chunks
-        ]
-        experts = with_cast_weights(self.call).experts
-        weight_sums = self._empty_sums(experts, wanted)
+        arriving = Arriving(
+            self.chunks,
+            lambda chunk: ([] if self.keeps_tokens else self._gather_tokens(chunk), exchange.gather(dy[chunk.tokens])),
+        )
+        weight_sums = WeightSums(with_cast_weights(self.call).experts, wanted, len(self.chunks))
         names, each = with_destinations(wanted, self.call), len(kept) // len(self.chunks)
 
-        returning: list[Arrival] = []
+        returning = self._returning()
         totals: dict[str, Tensor] = {}
         weights_grads = []
         for index, chunk in enumerate(self.chunks):
             hidden, offsets, pair_of_row, row_of_pair, *tokens = kept[index * each : (index + 1) * each]
-            routed, (arriving_tokens, arriving_dy) = self._routing_of(routing, chunk), arriving.pop(0)
+            routed, (arriving_tokens, arriving_dy) = self._routing_of(routing, chunk), arriving.take()
             tokens = tokens or [arrival() for arrival in arriving_tokens]
-            adding = self._adding_to(weight_sums, experts, chunk)
+            adding = weight_sums.experts_for(index)
             step = self._pass(chunk, tokens, *routed, adding, Permutation(offsets, pair_of_row, row_of_pair))
-            grads = step.backward(hidden, arriving_dy, names, lambda dx: returning.append(exchange.swap(dx)))
+            grads = step.backward(hidden, arriving_dy, names, lambda dx: returning.add(exchange.swap(dx)))
             if "routing_weights" in grads:
                 weights_grads.append(grads.pop("routing_weights").unflatten(0, (self.ranks, -1)))
-            for name, grad in grads.items():
-                totals[name] = totals[name].float().add_(grad) if name in totals else grad
+            add_to_totals(totals, grads)
             del step, tokens, arriving_tokens, arriving_dy
 
         arriving_weights = exchange.swap(torch.cat(weights_grads, 1).flatten(0, 1)) if weights_grads else None
-        if returning:
-            totals["x"] = self._summed(returning)
+        if "x" in wanted:
+            totals["x"] = returning.total()
         if arriving_weights is not None:
             totals["routing_weights"] = arriving_weights().unflatten(0, (self.ranks, -1)).sum(0)
         return totals
@@ -150,29 +149,8 @@ class _Pipeline(_Layout):
         remote = Remote(chunk.usual_rows, spare_sms, fp8_x)
         return experts_pass(ExpertsCall(x, ids, weights, experts, options), permutation, remote)
 
-    def _empty_sums(self, experts: ExpertWeights, wanted: list[str]) -> dict[str, Tensor]:
-        """Where several chunks make up a weight's gradient, they add it up in fp32."""
-        return {
-            name: empty_gradient(projection.weight.data, torch.float32)
-            for name, projection in experts._asdict().items()
-            if name in wanted and len(self.chunks) > 1
-        }
-
-    def _adding_to(self, sums: dict[str, Tensor], experts: ExpertWeights, chunk: Chunk) -> ExpertWeights:
-        first, last = chunk is self.chunks[0], chunk is self.chunks[-1]
-
-        def adding(name: str, projection: Projection) -> Projection:
-            if name not in sums:
-                return projection
-            return projection._replace(grad=GradDestination(sums[name], first=first, last=last))
-
-        return ExpertWeights(adding("up", experts.up), adding("down", experts.down))
-
-    def _summed(self, returning: list[Arrival]) -> Tensor:
-        total = torch.empty_like(self.call.x)
-        for chunk in self.chunks:
-            sum_slots(returning.pop(0)(), self.call.expert_ids[chunk.tokens], self.held, total[chunk.tokens])
-        return total
+    def _returning(self) -> Returning:
+        return Returning(self.chunks, self.call.x, self.call.expert_ids, self.held)
 
 
 def _forward(tensors: Sequence[Tensor], handle: Tensor, ranks: int, *scalars: Any) -> list[Tensor]:

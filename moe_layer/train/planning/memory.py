@@ -24,7 +24,9 @@ def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     lasting = _fsdp_state(setup, choice) if setup.zero_stage is None else _deepspeed_state(setup, choice)
     passing = max(_moments_of_a_step(setup, choice), key=lambda parts: sum(parts.values()))
     holes = setup.activations.holes(choice.micro_batch_size * setup.run_tokens)
-    parts = lasting | passing | {"allocator's slack": UNUSED * sum(passing.values()) + holes}
+    # FSDP2 reduces into memory that stays reserved for its own stream. That outgrows the holes only on few ranks.
+    reduced = 0 if setup.lora_rank or setup.zero_stage is not None else 4 * setup.model.root / setup.ranks
+    parts = lasting | passing | {"allocator's slack": UNUSED * sum(passing.values()) + max(holes, reduced)}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
 
@@ -93,7 +95,7 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     whole = choice.micro_batch_size * setup.seq_len  # the head sees all ranks' runs
     loss = loss_bytes(whole, model.hidden, model.head // model.hidden, size, trains=head > 0, fused=setup.fused_loss)
     if setup.zero_stage is None:
-        reduction = root * (size + 4 + 4 / setup.ranks)  # FSDP2 copies the root's gradients into an fp32 buffer
+        reduction = root * (size + 4)  # FSDP2 copies the root's gradients into an fp32 buffer
     else:
         reduction = 4 * setup.trained / setup.ranks * (not choice.offloads)
     return [
