@@ -6,6 +6,7 @@ While a chunk's logits exist, they are turned into their own gradient and multip
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer.core.checks import require
@@ -17,6 +18,7 @@ CHUNK_BYTES = 5 * 2**28
 FROZEN_CHUNK_BYTES = 5 * 2**26  # with no gradient of the weight to add to, more chunks cost little
 _TORCH_CHUNK_BYTES = {"cuda": 2**28, "cpu": 2**24}  # that backend also holds them in fp32
 _TILE = 128  # chunks are whole GEMM tiles high, and their rows are aligned
+_ALIGNMENT = 8  # cuBLAS is five times as slow on a vocabulary that is no multiple of this
 
 
 class HeadOptions(NamedTuple):
@@ -82,18 +84,20 @@ def _through_head(
     budget = CHUNK_BYTES if use_kernel else _TORCH_CHUNK_BYTES.get(hidden.device.type, 2**26)
     budget = budget if weight_wanted else min(budget, FROZEN_CHUNK_BYTES)
     height = _chunk_height(T, budget // (V * hidden.element_size()))
-    buffer = hidden.new_empty(height, _round_up(V, _TILE))[:, :V]
+    if padding := -V % _ALIGNMENT:
+        weight, bias = F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+    buffer = hidden.new_empty(height, _round_up(V, _TILE))[:, : V + padding]
     for start in range(0, T, height):
         chunk = slice(start, start + height)
         rows = hidden[chunk].masked_fill(labels[chunk, None] == ignore_index, 0)  # padding may hold NaN
-        logits = buffer[: len(rows)]
+        padded, logits = buffer[: len(rows)], buffer[: len(rows), :V]
         if bias is None:
-            torch.mm(rows, weight.T, out=logits)
+            torch.mm(rows, weight.T, out=padded)
         else:
-            torch.addmm(bias, rows, weight.T, out=logits)
+            torch.addmm(bias, rows, weight.T, out=padded)
         values[chunk] = row_op_(logits, labels[chunk], *settings, None if upstream is None else upstream[chunk])
         if hidden_wanted:
-            _wide_product(logits, weight, grad_hidden[chunk], accumulate=False)
+            _wide_product(padded, weight, grad_hidden[chunk], accumulate=False)
         if weight_wanted:
             _wide_product(logits.T, rows, grad_weight, accumulate=start > 0)
         if bias_wanted:
