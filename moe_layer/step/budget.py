@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from moe_layer.core.precision import compute_dtype
 from moe_layer.core.types import PLAIN
@@ -35,18 +37,19 @@ class Budget:
         self._reduction = _reduction_bytes(model, blocks, compute_dtype(hidden).itemsize)
         self._room = _usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device)
 
-    def least_recompute(self, tokens: int, other_bytes: int, *, by_layer: bool) -> Recompute:
-        """`other_bytes` is what the pass needs outside the layers, mostly for its loss, before their backward."""
+    def least_recompute(self, tokens: int, other_bytes: int, *, by_layer: bool, graphed: bool) -> Recompute:
+        """`other_bytes` is what the pass needs outside the layers, mostly for its loss, before their backward.
+
+        Where layers may be `graphed`, a level that leaves room for that comes first: the host is slower than one level.
+        """
 
         def need(recompute: Recompute) -> float:
-            kept, in_backward = (
-                self._activations.kept(recompute, tokens),
-                self._activations.in_backward(recompute, tokens),
-            )
-            passing = max(kept + max(in_backward, other_bytes), self._reduction)
+            kept = self._activations.kept(recompute, tokens)
+            passing = max(kept + max(self._activations.in_backward(recompute, tokens), other_bytes), self._reduction)
             return (1 + UNUSED) * passing + self._activations.holes(tokens)
 
-        whole = Recompute(next((level for level in LEVELS if need(Recompute(level)) <= self._room), LEVELS[-1]))
+        fitting = [each for each in map(Recompute, LEVELS) if need(each) <= self._room] or [Recompute(LEVELS[-1])]
+        whole = next((each for each in fitting if graphed and self.fits_graphs(each, tokens, other_bytes)), fitting[0])
         if not by_layer:
             return whole
         # Unlike train.py, a script cannot start again with a smaller plan, so half of what is spare stays free.
@@ -93,9 +96,14 @@ def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) ->
 
 def _yet_to_allocate(model: nn.Module, optimizer: torch.optim.Optimizer | None, device: torch.device) -> int:
     """Missing gradients, and two moments for each weight that trains unless the optimizer has its state already."""
+    parameters = list(map(whole_parameter, model.parameters()))
+    sharded = next((each for each in parameters if each.requires_grad and isinstance(each, DTensor)), None)
     held = trained = missing = 0
-    for parameter in map(whole_parameter, model.parameters()):
+    for parameter in parameters:
         size = local_part(parameter)[0].nbytes if parameter.device == device else 0
+        if sharded is not None and parameter.requires_grad and not isinstance(parameter, DTensor):
+            held += size  # FSDP2 has gathered it, and only its shard has a gradient and state
+            size = parameter.numel() * sharded.itemsize // dist.get_world_size()
         has_grad = parameter.requires_grad and parameter.is_leaf and parameter.grad is not None
         held += size * (1 + has_grad)
         trained += size * parameter.requires_grad

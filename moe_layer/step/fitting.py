@@ -16,14 +16,21 @@ class Fitting:
         self._largest = (0, 0)  # the tokens and the other bytes of the training passes so far
 
     def recompute_for(
-        self, tokens: int, other_bytes: int, measure: Callable[[], Budget], *, trains: bool, by_layer: bool
+        self,
+        tokens: int,
+        other_bytes: int,
+        measure: Callable[[], Budget],
+        *,
+        trains: bool,
+        by_layer: bool,
+        graphed: bool,
     ) -> Recompute:
         """The least recomputation for which this rank has room. It never falls, since each level is a compilation."""
         largest = (max(tokens, self._largest[0]), max(other_bytes, self._largest[1])) if trains else self._largest
         if self._budget is None or largest != self._largest:
             self._budget, self._largest = measure(), largest
             if trains and self.is_open:
-                least = self._budget.least_recompute(*largest, by_layer=by_layer)
+                least = self._budget.least_recompute(*largest, by_layer=by_layer, graphed=graphed)
                 return max(self.recompute, least, key=lambda each: each.amount)
         return self.recompute
 

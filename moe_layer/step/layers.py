@@ -279,8 +279,9 @@ class Layers:
             )
             # Where lengths vary, spare memory does more for the graphs of longer passes, and as room for those.
             by_layer = current.shapes == "steady"
+            graphed = is_compiled and current.shapes == "bucketed" and self._may_capture(hidden)
             recompute = self._fitting.recompute_for(
-                tokens, current.other_bytes, measure, trains=trains, by_layer=by_layer
+                tokens, current.other_bytes, measure, trains=trains, by_layer=by_layer, graphed=graphed
             )
         kind = (hidden.shape, trains, self.model.training, recompute, current.shapes)
         is_new = kind not in self._seen
