@@ -7,6 +7,8 @@ import torch
 
 from moe_layer import hf, routing_stats, update_balance
 from moe_layer.nn.adopted import AdoptedExperts, load_counters
+from moe_layer.parallel.materialize import materialize
+from moe_layer.train.models.source import FromConfig
 from tests.hf import tiny as small
 from tests.hf.architectures import installed, tiny
 from tests.hf.test_architectures import UNSUPPORTED
@@ -104,3 +106,8 @@ def test_gemmas_expert_scales_get_their_gradient_from_a_plain_sum(compiles):
         adds.append(any("index_put" in event.name for event in profile.events()))
     torch.testing.assert_close(*gradients)
     assert adds == [True, False]
+
+
+def test_a_new_ernie_gets_routers_that_tell_its_experts_apart():
+    model = materialize(FromConfig(tiny("ernie4_5_moe").config, {"aux_loss_weight": 0.01}, seed=0).build(), "cpu")
+    assert model.model.layers[1].mlp.gate.weight.std() > 0

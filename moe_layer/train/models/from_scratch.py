@@ -1,5 +1,6 @@
 """The parts of some families that only their published checkpoints fill, for a model that starts at random."""
 
+import functools
 from typing import Any
 
 import torch
@@ -37,3 +38,16 @@ def draw_hash_tables(model: nn.Module, seed: int) -> None:
         for part in table.split(experts):
             part.copy_(torch.randperm(experts, generator=generator)[part])
         router.tid2eid = table[torch.randperm(tokens, generator=generator)].to(router.tid2eid.dtype)
+
+
+def initialise_ernies_routers(model: Any) -> None:
+    """In transformers 5.17 only their constructor sets their weights, which does nothing on the meta device."""
+    for router in model.modules():
+        if type(router).__name__ == "Ernie4_5_MoeTopKRouter":
+            vars(router)["reset_parameters"] = functools.partial(_draw_weight, router, model.config.initializer_range)
+
+
+def _draw_weight(router: Any, std: float) -> None:
+    nn.init.normal_(router.weight, std=std)
+    if (load := getattr(router, "global_load", None)) is not None:
+        load.zero_()
