@@ -30,4 +30,5 @@ TILES = {
     "convolution_back": Tile(256, 2, 6),
 }
 # Mamba-2's kernels hold less, and have room to load further ahead.
-WITHOUT_DELTA = {"scan_states": Tile(64, 4, 3), "pair_gradients": Tile(64, 4, 2), "key_gradients": Tile(64, 4, 2)}
+WITHOUT_DELTA = dict.fromkeys(("scan_states", "scan_back", "pair_gradients"), Tile(64, 4, 3))
+WITHOUT_DELTA["key_gradients"] = Tile(64, 4, 2)

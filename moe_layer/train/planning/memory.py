@@ -26,7 +26,9 @@ def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     holes = setup.activations.holes(choice.micro_batch_size * setup.run_tokens)
     # FSDP2 reduces into memory that stays reserved for its own stream. That outgrows the holes only on few ranks.
     reduced = 0 if setup.lora_rank or setup.zero_stage is not None else 4 * setup.model.root / setup.ranks
-    parts = lasting | passing | {"allocator's slack": UNUSED * sum(passing.values()) + max(holes, reduced)}
+    # Compiled layers of one shape ask for the same few sizes again and again.
+    unused = UNUSED / 2 if setup.compiled and (setup.fixed_dispatch or setup.ep == 1) else UNUSED
+    parts = lasting | passing | {"allocator's slack": unused * sum(passing.values()) + max(holes, reduced)}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
 
