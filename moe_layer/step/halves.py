@@ -33,8 +33,8 @@ class HalvedExperts:
         return micro_batches >= LEAST_MICRO_BATCHES
 
     @contextmanager
-    def holding(self, micro_batches: int) -> Iterator[None]:
-        """Within the block the modules hold bf16 parameters, as under FSDP2, whose gradients go to the fp32 ones."""
+    def holding(self, micro_batches: int) -> Iterator[list[nn.Parameter]]:
+        """Yields the fp32 parameters. The modules hold bf16 ones meanwhile, as under FSDP2, which hand gradients on."""
         stacks = list(filter(can_be_halved, self._stacks)) if self.pays_for(micro_batches) else []
         with ExitStack() as stack:
             parameters = {getattr(experts, name): None for experts in stacks for name in experts.matrix_names}
@@ -48,7 +48,7 @@ class HalvedExperts:
                 scratch = largest.new_empty(largest.numel(), dtype=torch.float32)
                 for halves in self._halves.values():  # a tied matrix once
                     stack.enter_context(halves.split(scratch))
-            yield
+            yield list(parameters)
 
     def _halves_of(self, parameter: Tensor) -> "_Halves":
         known = self._halves.get(parameter)

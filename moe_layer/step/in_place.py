@@ -13,28 +13,26 @@ from moe_layer.parallel.placement import DTensorPlacement, local_tensor
 
 
 @contextmanager
-def accumulating_in_place(model: nn.Module) -> Iterator[None]:
-    """Within the block, backward adds to these `.grad`s by itself, and no 16-bit copy of a weight or a gradient lasts.
+def accumulating_in_place(model: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """Within the block, backward adds by itself to the `.grad`s of the parameters that this yields.
 
-    Autograd does not see those gradients, so hooks do not fire for them, and `autograd.grad` cannot return them.
+    No 16-bit copy of such a weight or of its gradient lasts. Autograd does not see those gradients, so hooks do not
+    fire for them, and `autograd.grad` cannot return them.
     """
     stacks = [experts for _, experts in routed_experts(model) if adds_in_place(experts)]
+    parameters: list[nn.Parameter] = []
     for experts in stacks:
         matrices = {name: getattr(experts, name) for name in experts.matrix_names}
+        parameters += matrices.values()
         experts.masters = {
             name: (local_tensor(matrix).detach(), gradient_destination(experts, matrix))
             for name, matrix in matrices.items()
         }
     try:
-        yield
+        yield parameters
     finally:
         for experts in stacks:
             experts.masters = None
-
-
-def added_in_place(model: nn.Module) -> list[nn.Parameter]:
-    stacks = (experts for _, experts in routed_experts(model) if adds_in_place(experts))
-    return [getattr(experts, name) for experts in stacks for name in experts.matrix_names]
 
 
 def adds_in_place(experts: Experts) -> bool:

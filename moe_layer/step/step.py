@@ -2,8 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from moe_layer.parallel.placement import is_split
 from moe_layer.step.capture import noting_host_waits
 from moe_layer.step.gradients import KeptGradients
 from moe_layer.step.halves import HalvedExperts
-from moe_layer.step.in_place import accumulating_in_place, added_in_place
+from moe_layer.step.in_place import accumulating_in_place
 from moe_layer.step.layers import Layers, layers_of
 from moe_layer.step.pass_graphs import MicroBatch, PassGraphs
 from moe_layer.step.reporting import Observer
@@ -90,8 +90,8 @@ class Step:
         with (
             assigned([(layers, "is_steady", is_steady)]),
             self._fsdp_settings(),
-            self._halves.holding(len(batches)),
-            nullcontext() if replays else self._in_python(),
+            self._halves.holding(len(batches)) as halved,
+            nullcontext([]) if replays else self._in_python() as added_in_place,
         ):
             for index, batch in enumerate(batches):
                 first, last = index == 0, index == len(batches) - 1
@@ -102,7 +102,7 @@ class Step:
                 else:
                     losses.append(self._pass(batch, last, self._observer.phase))
         if not replays and layers.device.type == "cuda":
-            self._gradients.adopt(self._parameters if graphs is not None else added_in_place(self._model))
+            self._gradients.adopt(self._parameters if graphs is not None else [*halved, *added_in_place])
         return torch.stack(losses)
 
     @torch.no_grad()
@@ -250,12 +250,11 @@ class Step:
                 stack.callback(unit.set_reshard_after_forward, True, recurse=False)
         return stack
 
-    def _in_python(self) -> AbstractContextManager[object]:
-        """What a pass needs around it, unless it is replayed."""
-        with ExitStack() as stack:
-            stack.enter_context(accumulating_in_place(self._model))
-            stack.enter_context(self._reusing_fp8_weights())
-            return stack.pop_all()
+    @contextmanager
+    def _in_python(self) -> Iterator[list[nn.Parameter]]:
+        """What a pass needs around it, unless it is replayed. Yields the parameters that backward adds to in place."""
+        with accumulating_in_place(self._model) as parameters, self._reusing_fp8_weights():
+            yield parameters
 
     def _reusing_fp8_weights(self) -> AbstractContextManager[object]:
         """A graph quantises for itself, since it cannot ask whether the weights have changed."""

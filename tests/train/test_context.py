@@ -15,7 +15,7 @@ from moe_layer.train.settings.arguments import parse
 from tests.train.jobs import Job
 from tests.train.planning.test_plan import QWEN, parts_of
 from tests.train.stock import LIKE_SGD, SIZES, save_stock
-from tests.train.test_fast_path import EAGER, GPU_MODEL, GPU_RUN, assert_follows, counting_replays
+from tests.train.test_fast_path import EAGER, assert_follows, counting_replays, without_inductor
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FAMILIES = {
@@ -154,11 +154,22 @@ def test_sequences_are_split_when_nothing_else_fits_and_the_host_is_used_only_if
     assert (roomy.choice.offloads, short.choice.offloads, short.fits) == (True, False, True)
 
 
-@pytest.mark.gpu
-def test_on_nccl_replayed_graphs_follow_the_unsplit_job(tmp_path):
-    run = (*GPU_RUN, "parallel.ep=2", "moe=load_loss")
-    want, got = (Job(tmp_path / name, *run, model=GPU_MODEL) for name in ("whole", "split"))
-    want.run(*EAGER, "parallel.dispatch=counted", ranks=2, device="cuda")
-    outcomes = got.run("parallel.cp=2", ranks=2, device="cuda", patch=counting_replays)
-    assert all(outcome.found and "eagerly" not in outcome.output for outcome in outcomes), outcomes[0].output
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_nccl_replayed_graphs_follow_the_unsplit_job(family, device, tmp_path):
+    """In bf16, and wide enough for the Hopper kernels. A CPU only traces the same job."""
+    wide = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05}
+    wide |= {name: 128 for name in FAMILIES[family] if name.endswith(("intermediate_size", "head_dim"))}
+    save_stock(tmp_path / "base", AutoConfig.for_model(family, **SIZES | FAMILIES[family] | wide))
+    run = (*BALANCING, "train.epochs=null", "train.steps=5", "train.eval_every=3", "train.precision=bf16")
+    run += ("train.seq_len=256", "train.global_batch_size=4", "train.micro_batch_size=1", "parallel.ep=2")
+    run += (f"train.device={device}", "optimizer.lr=0.0003")
+    want, got = (Job(tmp_path / name, *run, model=(f"model={tmp_path / 'base'}",)) for name in ("whole", "split"))
+    want.run(*EAGER, "parallel.dispatch=counted", ranks=2, device=device)
+    fast = ("parallel.cp=2", "parallel.dispatch=fixed", "train.compile=true", "train.recompute=most")
+    outcomes = got.run(*fast, ranks=2, device=device, patch=counting_replays if device == "cuda" else without_inductor)
+    assert not any("eagerly" in outcome.output for outcome in outcomes), outcomes[0].output
+    assert device == "cpu" or all(outcome.found for outcome in outcomes), outcomes[0].output
     assert_follows(got, want, 2e-2)

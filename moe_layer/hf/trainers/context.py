@@ -43,7 +43,6 @@ class ContextTrainer(Trainer):
         backward, counted = self.accelerator.backward, getattr(self, _TOKENS_SO_FAR, None)
         with assigned([(self.accelerator, "backward", lambda loss, **kwargs: backward(loss / ranks.size, **kwargs))]):
             losses = [run(batch, turn == ranks.rank) for turn, batch in enumerate(self._batches_of(ranks, inputs))]
-        self._after_pass.close()  # type: ignore[attr-defined]  # one turn's loss may be finite, and another's not
         if counted is not None:
             setattr(self, _TOKENS_SO_FAR, counted + (getattr(self, _TOKENS_SO_FAR) - counted) // ranks.size)
             self._metrics["train"]["num_tokens"] = [getattr(self, _TOKENS_SO_FAR)]  # type: ignore[attr-defined]

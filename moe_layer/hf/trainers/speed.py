@@ -1,7 +1,8 @@
 """Puts `Trainer`'s model on the fast path, and keeps its loop from waiting for the GPU when it need not."""
 
 import functools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from moe_layer.hf.fast.optimizing import fast_decoder_of, fast_head_of, obstacle
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.gradients import KeptGradients
-from moe_layer.step.in_place import accumulating_in_place, added_in_place
+from moe_layer.step.in_place import accumulating_in_place
 from moe_layer.step.reporting import LoggingObserver
 
 
@@ -61,23 +62,25 @@ class FastTrainer(Trainer):
         if not self._is_fast:
             return super().training_step(model, inputs, num_items_in_batch)
         self._decoder.layers.optimizer = self.optimizer
+        with ExitStack() as stack:
+            if is_split(self._experts):
+                self._gradients.attach()
+                self._gradients.adopt(stack.enter_context(accumulating_in_place(self._experts)))
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    @contextmanager
+    def checking_losses_early(self) -> Iterator[None]:
+        """Surrounds all passes of one micro-batch, after which Trainer would wait to see whether its loss is finite."""
         backward, checks = self.accelerator.backward, []
 
         def checked_backward(loss: Tensor, **kwargs: Any) -> None:
             checks.append(read_later(loss.isfinite().all()))
             backward(loss, **kwargs)
 
-        with ExitStack() as stack:
-            stack.enter_context(assigned([(self.accelerator, "backward", checked_backward)]))
-            if is_split(self._experts):
-                self._gradients.attach()
-                stack.enter_context(accumulating_in_place(self._experts))
-                self._gradients.adopt(added_in_place(self._experts))
-            loss = super().training_step(model, inputs, num_items_in_batch)
-        # Trainer would now wait for all of backward only to see whether the loss is finite, which is known already.
+        with assigned([(self.accelerator, "backward", checked_backward)] if self._is_fast else []):
+            yield
         if checks and all(is_finite() for is_finite in checks):
             self._after_pass.enter_context(assigned([(self.args, "logging_nan_inf_filter", False)]))
-        return loss
 
     def floating_point_ops(self, inputs: Any) -> int:
         """Trainer's own count walks through the whole model after every micro-batch."""

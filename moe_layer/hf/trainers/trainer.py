@@ -71,7 +71,7 @@ class MoETrainer(ContextTrainer, FastTrainer, SavingTrainer):
             with assigned([] if is_own else [(self.moe_metrics, "meter", None)]):  # its own rank counts its tokens
                 return self._balanced_step(model, batch, num_items_in_batch)
 
-        with nullcontext() if meter is None else meter.phase("forward_backward"):
+        with nullcontext() if meter is None else meter.phase("forward_backward"), self.checking_losses_early():
             return self.train_in_turns(run, inputs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
