@@ -87,11 +87,12 @@ class Step:
         graphs = self._graphs if may_replay else None
         replays, losses = graphs is not None and self._rehearsed >= _REHEARSALS, []
         self._gradients.attach()
+        in_python: AbstractContextManager[list[nn.Parameter]] = nullcontext([]) if replays else self._in_python()
         with (
             assigned([(layers, "is_steady", is_steady)]),
             self._fsdp_settings(),
             self._halves.holding(len(batches)) as halved,
-            nullcontext([]) if replays else self._in_python() as added_in_place,
+            in_python as added_in_place,
         ):
             for index, batch in enumerate(batches):
                 first, last = index == 0, index == len(batches) - 1

@@ -19,7 +19,8 @@ class LentExperts:
     """The passes multiply the same bf16 numbers as they would without this, so no result changes."""
 
     def __init__(self, model: nn.Module, optimizer: RuleOptimizer, micro_batches: int) -> None:
-        self._stacks, is_halved = [experts for _, experts in routed_experts(model)], {}
+        self._stacks = [experts for _, experts in routed_experts(model)]
+        is_halved: dict[Tensor, bool] = {}
         for experts in self._stacks:
             matrices = [getattr(experts, name) for name in experts.matrix_names] if can_be_halved(experts) else []
             is_halved |= dict.fromkeys(matrices, micro_batches >= LEAST_MICRO_BATCHES)

@@ -96,6 +96,7 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     head, root = (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
     whole = choice.micro_batch_size * setup.seq_len  # the head sees all ranks' runs
     loss = loss_bytes(whole, model.hidden, model.head // model.hidden, size, trains=head > 0, fused=setup.fused_loss)
+    reduction: float
     if setup.zero_stage is None:
         reduction = root * (size + 4)  # FSDP2 copies the root's gradients into an fp32 buffer
     else:
