@@ -75,7 +75,7 @@ class SlotExchange:
 
     def _metered(self, arrival: Arrival, slot_bytes: int, device: torch.device) -> Arrival:
         self.meter.stats.bytes_sent += slot_bytes * (self.wire.size - 1)
-        return self.meter.exposed(arrival, device)
+        return self.meter.exposed(arrival, device, self.layer)
 
 
 def exchange_of(handle: Tensor) -> SlotExchange:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.wire import Arrival
 
+_TIMED_LAYERS = 4  # a CUDA graph times the waits of one layer in so many, since its events hold the GPU up
 _MOST_SPANS = 256  # waiting to be read, so that memory stays flat if nobody asks for the figures
 
 
@@ -52,6 +53,7 @@ class TrafficMeter:
         self._spans: deque[_Span] = deque()
         self._graphs: list[CapturedTraffic] = []
         self._capturing = self._timing = False
+        self._captured_waits = self._timed_waits = 0  # in all graphs so far
 
     @contextmanager
     def timing(self, device: torch.device) -> Iterator[None]:
@@ -62,10 +64,15 @@ class TrafficMeter:
         finally:
             self._timing = False
 
-    def exposed(self, arrival: Arrival, device: torch.device) -> Arrival:
+    def exposed(self, arrival: Arrival, device: torch.device, layer: int = 0) -> Arrival:
         """`arrival`, with the wait for it timed."""
 
         def timed() -> Tensor:
+            if self._capturing:
+                self._captured_waits += 1
+                if layer % _TIMED_LAYERS:
+                    return arrival()
+                self._timed_waits += 1
             with self._span(device, ("exposed_seconds",) if self._timing else ("exposed_seconds", "seconds")):
                 return arrival()
 
@@ -119,16 +126,16 @@ class TrafficMeter:
             self.collect_finished()
 
     def _add_replays(self, graph: CapturedTraffic) -> None:
-        """The last replay's times stand for all."""
+        """The last replay's times stand for all, and the layers that are timed for the others."""
         if graph.replays == 0 or (graph.spans and not graph.spans[-1].end.query()):
             return
         for span in graph.spans:
-            self._add(span, graph.replays)
+            self._add(span, graph.replays * self._captured_waits / self._timed_waits)
         self._count(("rows_sent",), graph.stats.rows_sent * graph.replays)
         self._count(("bytes_sent",), graph.stats.bytes_sent * graph.replays)
         self.stats.peak_rows, graph.replays = max(self.stats.peak_rows, graph.stats.peak_rows), 0
 
-    def _add(self, span: _Span, times: int = 1) -> None:
+    def _add(self, span: _Span, times: float = 1) -> None:
         self._count(span.counters, times * span.start.elapsed_time(span.end) / 1000)
 
     def _count(self, counters: tuple[str, ...], amount: float) -> None:
