@@ -29,6 +29,8 @@ from moe_layer.kernels.recurrent.chunks import (
 )
 from moe_layer.kernels.recurrent.prepare import invert
 
+_TF32_BITS = tl.constexpr(-1 << 13)
+
 
 @triton.jit
 def _summed_at(log2_decays, cell, rows, first, K: tl.constexpr, BLOCK_K: tl.constexpr):
@@ -40,6 +42,14 @@ def _summed_at(log2_decays, cell, rows, first, K: tl.constexpr, BLOCK_K: tl.cons
 def _load_summed(log2_decays, cell, rows, first, K: tl.constexpr, BLOCK_K: tl.constexpr):
     places, mask = _summed_at(log2_decays, cell, rows, first, K, BLOCK_K)
     return tl.load(places, mask=mask, other=0.0)
+
+
+@triton.jit
+def _sums_of(is_term, values):
+    """is_term @ values, as two products on the tensor cores, each of which takes 11 bits of fp32."""
+    leading = (values.to(tl.int32, bitcast=True) & _TF32_BITS).to(tl.float32, bitcast=True)
+    ones = is_term.to(tl.float32)
+    return tl.dot(ones, leading, tl.dot(ones, values - leading))
 
 
 @triton.jit
@@ -84,7 +94,7 @@ def moe_recurrent_channel_decays(
     cell = cell_of(tl.program_id(2), tl.program_id(1), head, length, HEADS)
     positions = load_positions(position_ids, start, exists)
     steps = load_head(log_decay, start, positions > 0, HEADS * K, head, first, K, BLOCK_K) * LOG2_E
-    summed = tl.dot(sees(positions).to(tl.float32), steps, input_precision="ieee")
+    summed = _sums_of(sees(positions), steps)
     places, mask = _summed_at(log2_decays, cell, tl.arange(0, CHUNK), first, K, BLOCK_K)
     tl.store(places, summed, mask=mask)
 
@@ -178,8 +188,8 @@ def moe_recurrent_channel_gradients(
     index = tl.arange(0, CHUNK)
     positions = load_positions(position_ids, start, exists)
     strengths = tl.load(factor_at(factors, cell, STRENGTH))[:, None]
-    keys = load_head(k, start, exists, k_stride, head // GROUP, first, K, BLOCK_K).to(tl.float32)
-    queries = load_head(q, start, exists, q_stride, head // GROUP, first, K, BLOCK_K).to(tl.float32)
+    keys = load_head(k, start, exists, k_stride, head // GROUP, first, K, BLOCK_K)
+    queries = load_head(q, start, exists, q_stride, head // GROUP, first, K, BLOCK_K)
     summed = _load_summed(log2_decays, cell, index, first, K, BLOCK_K)
 
     from_start, to_end, across = _decays_to_ends(summed, positions)
@@ -198,7 +208,7 @@ def moe_recurrent_channel_gradients(
     with_itself = tl.sum(tl.where(is_earlier(), 0.0, dscore.to(tl.float32)), 1)[:, None]
     dqueries += with_itself * keys
     dkeys += with_itself * queries
-    for level in range(LEVELS):
+    for level in tl.range(LEVELS, disable_licm=True):  # what would be hoisted does not fit the registers
         decays = _decays_to_middle(log2_decays, summed, cell, level, first, K)
         decayed_keys, decayed_queries = (keys * decays).to(dtype), (queries * decays).to(dtype)
         decayed_reads = (keys * decays * strengths).to(dtype)
@@ -212,7 +222,7 @@ def moe_recurrent_channel_gradients(
         # From the rounded operands, so that a pair's two terms cancel outside the pair.
         dsummed += dquery * decayed_queries + dread * decayed_reads - dkey * decayed_keys
 
-    dsteps = tl.dot(tl.trans(sees(positions).to(tl.float32)), dsummed, input_precision="ieee")
+    dsteps = _sums_of(tl.trans(sees(positions)), dsummed)
     store_head(dlog_decay, tl.where(positions[:, None] > 0, dsteps, 0.0), start, exists, head, first, HEADS, K)
     store_head(dq, dqueries, start, exists, head, first, HEADS, K)
     store_head(dk, dkeys + dreads * strengths, start, exists, head, first, HEADS, K)

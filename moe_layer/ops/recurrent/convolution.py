@@ -28,7 +28,7 @@ def causal_convolution(
     require(bias is None or bias.shape == x.shape[2:], "bias", "of shape [channels]", getattr(bias, "shape", None))
     require(position_ids.shape == x.shape[:2], "position_ids", "of shape [batch, sequence]", position_ids.shape)
     if weight.shape[1] <= _MOST_TAPS and resolve_backend(backend, x.device, x.dtype) != "torch":
-        return _convolution(x, weight, bias, position_ids.int(), silu)
+        return _convolution(_by_token(x), weight, bias, position_ids.int(), silu)
     wide, taps = x.to(torch.promote_types(x.dtype, torch.float32)), weight.shape[1]
     padded, out = F.pad(wide, (0, 0, taps - 1, 0)), wide * weight[:, -1]
     for tap in range(taps - 1):
@@ -36,6 +36,11 @@ def causal_convolution(
         out = out + earlier * weight[:, tap]
     out = out if bias is None else out + bias
     return (F.silu(out) if silu else out).to(x.dtype)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """Asked for outside the op, this layout costs a compiled layer no pass of its own."""
+    return x if x.stride(2) == 1 else x.contiguous()
 
 
 @torch.library.custom_op("moe_layer::causal_convolution", mutates_args=())
@@ -67,7 +72,7 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _derivative(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, position_ids = ctx.saved_tensors
-    dx, dweight, dbias = _convolution_backward(dout, x, weight, bias, position_ids, ctx.silu)
+    dx, dweight, dbias = _convolution_backward(_by_token(dout), x, weight, bias, position_ids, ctx.silu)
     return dx, dweight.to(weight.dtype), None if bias is None else dbias.to(bias.dtype), None, None
 
 
