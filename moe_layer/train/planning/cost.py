@@ -1,5 +1,6 @@
 """The time of a step on H100s, well enough to rank the choices and to give a user its order."""
 
+from moe_layer.core.long_calls import token_chunks
 from moe_layer.parallel.dispatch.chunks import Chunk
 from moe_layer.step.activations import LayerSizes
 from moe_layer.step.halves import LEAST_MICRO_BATCHES
@@ -103,11 +104,13 @@ def _mixing_seconds(layer: LayerSizes, level: str, keys: float) -> float:
 
 
 def _micro_batch_seconds(setup: Setup, choice: Choice) -> float:
-    """However few its tokens, a micro-batch streams all of the rank's experts."""
-    chunks = len(_chunks(setup, choice)) if setup.ep > 1 and setup.fixed_dispatch else 1
+    """However few its tokens, each chunk of a micro-batch streams all of the rank's experts."""
+    is_fixed, tokens = setup.ep > 1 and setup.fixed_dispatch, choice.micro_batch_size * setup.run_tokens
+    chunks = len(_chunks(setup, choice) if is_fixed else token_chunks(tokens))
     frozen = 2 * frozen_expert_bytes(setup) if setup.lora_rank else 0
     unpacked = 4 * setup.itemsize * setup.model.experts if setup.packed else 0
-    streamed = ((_EXPERT_BYTES + _CHUNK_BYTES * (chunks - 1)) * setup.trained_experts + frozen + unpacked) / setup.ep
+    trained = (_EXPERT_BYTES + _CHUNK_BYTES * (chunks - 1)) * setup.trained_experts
+    streamed = (trained + chunks * (frozen + unpacked)) / setup.ep
     return streamed / _MEMORY_BYTES + len(setup.model.layers) * _LAYER_SECONDS
 
 

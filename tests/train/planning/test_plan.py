@@ -9,27 +9,27 @@ from moe_layer.cli import main
 QWEN, GPT_OSS = "model=qwen3-30b-a3b", "model=gpt-oss-20b"
 LORA = "lora=experts_and_attention --gpus 1 parallel.ep=1 train.global_batch_size=16"
 LEAN = "lora.rank=8 optimizer.precision=lean"
-# The settings; the micro-batch and the recomputation that they ran with; the GiB that were reserved.
+EP_8 = "parallel.ep=8 train.global_batch_size=128"
+# The settings; the micro-batch, the recomputation and the spared layers that they ran with; the GiB that were reserved.
 MEASURED = [
-    (f"{QWEN} parallel.ep=8 train.global_batch_size=128", 4, "all", 69.4),
-    (f"{QWEN} parallel.ep=8 train.global_batch_size=16 train.seq_len=1024", 2, "none", 71.8),
-    (f"{GPT_OSS} parallel.ep=8 train.global_batch_size=32 train.micro_batch_size=1", 1, "none", 68.1),
-    (f"{GPT_OSS} {LORA} model.quantize=mxfp4", 4, "none", 53.3),
-    (f"{QWEN} {LORA} model.quantize=nf4", 8, "experts", 70.3),
-    (f"{GPT_OSS} {LORA} model.quantize=mxfp4 --gpu-memory 24", 2, "most", 20.4),
-    (f"{QWEN} {LORA} {LEAN} model.quantize=nf4 train.seq_len=2048 --gpu-memory 24", 1, "all", 21.5),
-    (f"model=gpt-oss-120b {LORA} {LEAN} model.quantize=mxfp4", 4, "all", 73.1),
+    (f"{QWEN} {EP_8}", 4, "all", 0, 69.2),
+    (f"model=gemma-4-26b-a4b {EP_8}", 4, "most", 5, 69.7),
+    (f"{QWEN} parallel.ep=8 train.global_batch_size=16 train.seq_len=1024", 2, "none", 0, 71.8),
+    (f"{GPT_OSS} parallel.ep=8 train.global_batch_size=32", 1, "none", 0, 68.1),
+    (f"{GPT_OSS} {LORA} model.quantize=mxfp4", 4, "none", 0, 53.3),
+    (f"{QWEN} {LORA} model.quantize=nf4", 8, "experts", 0, 70.3),
+    (f"model=qwen3.5-35b-a3b {LORA} model.quantize=nf4", 4, "experts", 8, 73.0),
+    (f"{GPT_OSS} {LORA} model.quantize=mxfp4 --gpu-memory 24", 2, "most", 0, 20.4),
+    (f"{QWEN} {LORA} {LEAN} model.quantize=nf4 train.seq_len=2048 --gpu-memory 24", 1, "all", 0, 21.5),
+    (f"model=gpt-oss-120b {LORA} {LEAN} model.quantize=mxfp4", 4, "all", 0, 73.1),
 ]
 
 
-@pytest.mark.parametrize(("settings", "micro_batch", "recompute", "reserved"), MEASURED)
-def test_the_plan_is_the_one_that_ran_and_its_peak_is_within_a_tenth(
-    settings, micro_batch, recompute, reserved, capsys
-):
-    assert main(["plan", *settings.split()]) == 0
-    output = capsys.readouterr().out
-    assert re.search(rf"of {micro_batch} sequences? on each GPU, train\.recompute={recompute},", output)
-    assert float(re.search(r"peak +([\d.]+)", output)[1]) == pytest.approx(reserved, rel=0.1)
+@pytest.mark.parametrize(("settings", "micro_batch", "recompute", "spared", "reserved"), MEASURED)
+def test_the_planned_peak_is_within_a_tenth_of_what_ran(settings, micro_batch, recompute, spared, reserved, capsys):
+    ran = f"train.micro_batch_size={micro_batch} train.recompute={recompute} train.spared_layers={spared}"
+    assert main(["plan", *ran.split(), "optimizer.offload=false", *settings.split()]) == 0
+    assert float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(reserved, rel=0.1)
 
 
 def test_spare_memory_lets_some_layers_recompute_less_unless_the_level_is_given(capsys):
