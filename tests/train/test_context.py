@@ -140,7 +140,7 @@ def test_the_plan_counts_a_ranks_run_in_the_layers(capsys):
 
 
 def test_sequences_are_split_when_nothing_else_fits_and_the_host_is_used_only_if_it_has_room(capsys):
-    long = ["parallel.ep=8", "train.seq_len=196608", "train.global_batch_size=8"]
+    long = ["parallel.ep=8", "train.seq_len=163840", "train.global_batch_size=8"]
     assert main(["plan", QWEN, *long]) == 0
     assert re.search(r"split over \d ranks \(parallel.cp=\d\), since nothing else fits", capsys.readouterr().out)
     assert main(["plan", QWEN, *long, "parallel.cp=1"]) == 1

@@ -1,5 +1,6 @@
 """`plan_job`: how a job runs on its GPUs, and the memory and the time that this takes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moe_layer.step.recompute import LEVELS
@@ -91,20 +92,11 @@ def plan_job(
     choice = choose(setup if earlier is None else _as_before(setup, earlier), room)
     if earlier is not None and peak_bytes(setup, choice) > room:
         choice = choose(setup, room)
-    if choice.offloads and setup.offloads is None:
+    on_host = host_bytes_in_training(setup.under(choice), saves=config.checkpoint.saves)
+    if choice.offloads and setup.offloads is None and host_bytes is not None and on_host > host_bytes:
         on_gpus = choose(replace(setup, offloads=False), room)
-        needs_the_host = peak_bytes(setup, on_gpus) > room
-        on_host = host_bytes_in_training(setup.under(choice), saves=config.checkpoint.saves)
-        if not needs_the_host and host_bytes is not None and on_host > host_bytes:
-            choice = on_gpus
-        else:
-            why = _why(is_needed=needs_the_host)
-            reasons.append(f"The optimizer's state is kept in host memory (optimizer.offload), since {why}")
-    if choice.cp > setup.cp:
-        needs_splitting = peak_bytes(setup, choose(replace(setup, is_cp_open=False), room)) > room
-        reasons.append(say_split(choice.cp, _why(is_needed=needs_splitting)))
-    elif choice.cp > 1 and setup.is_cp_open:
-        reasons.append(say_split(choice.cp))
+        choice = on_gpus if peak_bytes(setup, on_gpus) <= room else choice
+    reasons += _last_resorts(setup, choice, room)
 
     chosen, smaller = setup.under(choice), next_smaller(setup, choice)
     seconds = step_seconds(chosen, choice)
@@ -125,8 +117,20 @@ def say_split(cp: int, why: str = "a step has fewer sequences than there are ran
     return f"Each sequence is split over {cp} ranks (parallel.cp={cp}), since {why}"
 
 
-def _why(*, is_needed: bool) -> str:
-    return "nothing else fits" if is_needed else "what fits without that is slower"
+def _last_resorts(setup: Setup, choice: Choice, room: int) -> Iterator[str]:
+    """Says which of them the job has turned on unasked, and why."""
+
+    def why(without: Setup) -> str:
+        is_needed = peak_bytes(setup, choose(without, room)) > room
+        return "nothing else fits" if is_needed else "what fits without that is slower"
+
+    if choice.offloads and setup.offloads is None:
+        reason = why(replace(setup, offloads=False))
+        yield f"The optimizer's state is kept in host memory (optimizer.offload), since {reason}"
+    if choice.cp > setup.cp:
+        yield say_split(choice.cp, why(replace(setup, is_cp_open=False)))
+    elif choice.cp > 1 and setup.is_cp_open:
+        yield say_split(choice.cp)
 
 
 def _as_before(setup: Setup, earlier: Config) -> Setup:
