@@ -48,6 +48,8 @@ class GraphPool:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
+            # What was not captured has really run on that stream, such as the zeroing of the graphs' buffers.
+            torch.cuda.current_stream(device).wait_stream(self._stream)
             if collects:
                 gc.enable()
         self.reserved_bytes += torch.cuda.memory_reserved(device) - before

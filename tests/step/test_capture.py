@@ -30,3 +30,16 @@ def test_a_failed_capture_names_its_first_cause(cause, kind, message, monkeypatc
 
     with pytest.raises(kind, match=message):
         GraphPool(None).capture(run)
+
+
+@pytest.mark.gpu
+def test_a_buffer_that_is_made_among_captures_is_not_zeroed_after_its_first_use():
+    ones = torch.ones(8, device="cuda")
+    for _ in range(2):  # the first time, loading the kernels waits for the GPU
+        with GraphPool(torch.cuda.Stream()).growing():
+            buffer = torch.empty_like(ones)
+            torch.cuda._sleep(10**8)  # as on a GPU that other processes keep busy
+            buffer.zero_()
+        buffer.copy_(ones)
+        torch.cuda.synchronize()
+        assert buffer.equal(ones)
