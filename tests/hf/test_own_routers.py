@@ -111,3 +111,12 @@ def test_gemmas_expert_scales_get_their_gradient_from_a_plain_sum(compiles):
 def test_a_new_ernie_gets_routers_that_tell_its_experts_apart():
     model = materialize(FromConfig(tiny("ernie4_5_moe").config, {"aux_loss_weight": 0.01}, seed=0).build(), "cpu")
     assert model.model.layers[1].mlp.gate.weight.std() > 0
+
+
+def test_a_new_gemma_has_about_the_same_gradient_in_bf16_as_in_fp32():
+    model = materialize(FromConfig(tiny("gemma4").config.get_text_config(), {}, seed=0).build(), "cpu")
+    tokens, gradients = torch.randint(2, 90, (2, 64)), []
+    for each in (model, copy.deepcopy(model).bfloat16()):
+        each(tokens, labels=tokens).loss.backward()
+        gradients.append(torch.cat([parameter.grad.flatten().float() for parameter in each.parameters()]))
+    assert gradients[0].dist(gradients[1]) < 0.3 * gradients[0].norm()  # with norms of one, it is 1.9

@@ -51,9 +51,10 @@ SLOWLY = (*EAGER, "parallel.dispatch=counted")
 
 
 def jobs(folder, family, *settings):
-    AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **SIZES, **HEADS, **FAMILIES[family])
-    ).save_pretrained(folder / "base")
+    base = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **HEADS, **FAMILIES[family]))
+    for layer in base.model.layers if family == "gemma4_text" else ():  # or its gradients would be rounding noise
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+    base.save_pretrained(folder / "base")
     load_tokenizer(DataConfig()).save_pretrained(folder / "base")
     model = ("model=pretrained", f"model.name={folder / 'base'}")
     return (Job(folder / name, *RUN, "train.global_batch_size=4", *settings, model=model) for name in ("eager", "fast"))

@@ -1,6 +1,7 @@
 """The parts of some families that only their published checkpoints fill, for a model that starts at random."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,14 +41,21 @@ def draw_hash_tables(model: nn.Module, seed: int) -> None:
         router.tid2eid = table[torch.randperm(tokens, generator=generator)].to(router.tid2eid.dtype)
 
 
-def initialise_ernies_routers(model: Any) -> None:
-    """In transformers 5.17 only their constructor sets their weights, which does nothing on the meta device."""
-    for router in model.modules():
-        if type(router).__name__ == "Ernie4_5_MoeTopKRouter":
-            vars(router)["reset_parameters"] = functools.partial(_draw_weight, router, model.config.initializer_range)
+def mend_initialisers(model: Any) -> None:
+    """For a model on the meta device, whose `materialize` takes each module's nearest `_init_weights`."""
+    for module in model.modules():
+        if type(module).__name__ == "Ernie4_5_MoeTopKRouter":  # which transformers 5.17 leaves unset
+            vars(module)["_init_weights"] = functools.partial(_draw_router, model._init_weights, model.config, module)
+        elif type(module).__name__ == "Gemma4TextAttention":
+            vars(module.q_norm)["_init_weights"] = _scale_queries
 
 
-def _draw_weight(router: Any, std: float) -> None:
-    nn.init.normal_(router.weight, std=std)
-    if (load := getattr(router, "global_load", None)) is not None:
-        load.zero_()
+def _draw_router(stock: Callable[[nn.Module], None], config: Any, router: nn.Module, module: Any) -> None:
+    stock(module)
+    if module is router:
+        nn.init.normal_(module.weight, std=config.initializer_range)
+
+
+def _scale_queries(norm: Any) -> None:
+    """Gemma's attention leaves 1 / √D to its norms. From ones, softmax saturates and bf16's gradients are noise."""
+    nn.init.constant_(norm.weight, len(norm.weight) ** -0.5)

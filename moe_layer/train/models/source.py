@@ -18,7 +18,7 @@ from moe_layer.parallel import parallelize
 from moe_layer.parallel.checkpoint.manifest import read_manifest
 from moe_layer.train.checkpoint.files import find_checkpoint
 from moe_layer.train.models.fields import with_fields, with_trained_fields
-from moe_layer.train.models.from_scratch import draw_hash_tables, initialise_ernies_routers, without_prediction_layers
+from moe_layer.train.models.from_scratch import draw_hash_tables, mend_initialisers, without_prediction_layers
 from moe_layer.train.settings.config import Config, ModelConfig, moe_overrides
 
 # The fields of MoEConfig that shape the weights, and the names that transformers' configs have for them.
@@ -62,7 +62,7 @@ class FromConfig:
         hf.swap(model, **self.moe)
         if self.checkpoint is None:
             draw_hash_tables(model, self.seed)
-            initialise_ernies_routers(model)
+            mend_initialisers(model)
         torch.manual_seed(self.seed)  # for whoever materialises it
         return parallelize(model, init_weights=self.checkpoint is None, **sharding) if sharding else model
 
