@@ -58,8 +58,8 @@ def backward(
     dk_sum, dv_sum = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
     ends, row_tiles = span_ends(starts), tokens * group // tile
 
-    arguments = out, dout, delta.zero_(), S, *statistics, *sizes, heads.value_width
-    launch(moe_attention_delta, (cdiv(S * group, _DELTA_ROWS.value), sequences), device, *arguments)
+    grid = (cdiv(S * group, _DELTA_ROWS.value), sequences)
+    launch(moe_attention_delta, grid, device, out, dout, delta.zero_(), S, *statistics, *sizes, heads.value_width)
     for first in range(0, S, tokens):
         chunk, options = _Chunk(first, tokens, S), {"num_warps": 8, "num_stages": 4}
         tensors = query, key, value, dout, lse, delta, starts, weights, dscores

@@ -50,7 +50,7 @@ def mend_initialisers(model: Any) -> None:
             vars(module.q_norm)["_init_weights"] = _scale_queries
 
 
-def _draw_router(stock: Callable[[nn.Module], None], config: Any, router: nn.Module, module: Any) -> None:
+def _draw_router(stock: Callable[[nn.Module], None], config: Any, router: Any, module: Any) -> None:
     stock(module)
     if module is router:
         nn.init.normal_(module.weight, std=config.initializer_range)
