@@ -17,5 +17,7 @@ model:
     num_experts_per_tok: 2
     moe_intermediate_size: 128
     norm_topk_prob: true
+train:
+  max_seq_len: 2048  # few conversations fit in 128 bytes
 optimizer:
   lr: 3.0e-3

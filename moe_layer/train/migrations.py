@@ -47,7 +47,7 @@ _BALANCING = ("moe.aux_loss_weight", "moe.aux_loss_scope", "moe.bias_update_rate
 _CHOSEN_BY_THE_JOB = ("train.recompute", "train.reduce_once", "train.compile", "train.cuda_graphs", "parallel.dispatch")
 
 _MISREAD_BY_BOTH = (
-    "trained on test and validation files in a folder and on rows marked as bad, ignored loss masks and system_prompt "
+    "trained on test and validation files or rows and on rows marked as bad, ignored loss masks and system_prompt "
     "columns, and spelt out added special tokens"
 )
 _MISREAD_BY_THE_FIRST = (

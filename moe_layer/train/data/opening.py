@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -82,7 +82,7 @@ class Opener:
             training = self._tokenised(hub_dataset(config), config)
         else:
             training = self._tokenised(Dataset(StandardLibrary.name, [StandardLibrary()]), config)
-        return training, None if held_out is None else self._of_files(held_out, config)
+        return training, None if held_out is None else self._of_files(held_out, replace(config, split="validation"))
 
     def _of_files(self, files: Files, config: DataConfig) -> Corpus | Unscanned:
         if not files.hold_tokens:

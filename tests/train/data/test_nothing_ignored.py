@@ -32,7 +32,9 @@ DECISIVE = {"label": False, "kto_tag": False, "weight": 0, "loss_weight": 0.5, "
 DECISIVE |= {"system": "S", "system_prompt": "S", "tools": [{"name": "f"}], "chat_template_kwargs": {"thinks": False}}
 FOR_IDS = {"completion_mask": [0, 0, 1], "assistant_masks": [0, 0, 1], "position_ids": [0, 1, 0], "seq_lengths": [2, 1]}
 OTHERS = {"id": 7, "Source": "web", "label": "sport", "context": "C", "history": [["H", "I"]], "rejected": "R"}
-OTHERS |= {"content": "C", "response": "R", "reasoning": "Hm", "split": "test"}
+OTHERS |= {"content": "C", "response": "R", "reasoning": "Hm", "split": "train"}
+IN_ANY_ROW = [("split", "Test"), ("loss_mask", [0, 0, 1])]
+BESIDE_AN_ANSWER = [("label", "Bad"), ("labels", [True, False])]
 
 
 def write_table(path, row):
@@ -59,8 +61,11 @@ def test_every_column_is_used_refused_or_named(tmp_path, tokenizer, form, ending
 
     plain, unread = outcome(FORMS[form])
     assert not unread
-    for name, value in (*DECISIVE.items(), *FOR_IDS.items(), *OTHERS.items()):
-        is_decisive = (form in ANSWERS and DECISIVE.get(name) == value) or ("ids" in form and name in FOR_IDS)
+    decisive = [*IN_ANY_ROW, *((*DECISIVE.items(), *BESIDE_AN_ANSWER) if form in ANSWERS else ())]
+    for name, value in (*DECISIVE.items(), *FOR_IDS.items(), *OTHERS.items(), *IN_ANY_ROW, *BESIDE_AN_ANSWER):
+        is_decisive = (name, value) in decisive or ("ids" in form and name in FOR_IDS)
+        if name == "labels" and name in FORMS[form]:
+            continue
         try:
             tokens, unread = outcome(FORMS[form] | {name: value})
         except DataError as error:
@@ -68,6 +73,15 @@ def test_every_column_is_used_refused_or_named(tmp_path, tokenizer, form, ending
         else:
             assert tokens != plain or (name in unread and not is_decisive), name
         assert outcome(FORMS[form] | {name: value}, ignore_columns=[name]) == (plain, (name,))
+
+
+def test_rows_of_a_held_out_split_are_read_only_to_evaluate(load, tmp_path):
+    asked = [{"role": "user", "content": "Q", "train": True}, {"role": "assistant", "content": "A"}]
+    write_rows(tmp_path / "all.jsonl", [{"messages": asked, "split": split} for split in ["train"] * 20 + ["test"]])
+    write_rows(tmp_path / "held.jsonl", [{"text": "T", "split": "test"}])
+    summary = load(tmp_path / "all.jsonl", eval_path=str(tmp_path / "held.jsonl")).summary
+    for part in ("20 documents", "says test or validation left out: 1", "held.jsonl: 1 document", "train'"):
+        assert part in summary
 
 
 def test_the_line_about_the_data_has_all_of_it(read, tokenizer, tmp_path):

@@ -116,7 +116,7 @@ def test_a_job_that_is_killed_leaves_no_worker_and_the_next_goes_on(load, corpus
     load(corpus)
     assert [name for name, _ in reads()] == ["5.jsonl"]
     _, left = psutil.wait_procs(workers, timeout=0.5)
-    assert len(workers) == 2
+    assert len(workers) == 1  # the job itself is the other
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
 
 

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,15 +94,17 @@ def _missing(work: _Work) -> list[int]:
 
 
 def _build_all(name: str, work: _Work, missing: list[int]) -> None:
-    """Each worker builds whole shards. A shard so large that it would finish last has its batches dealt out."""
+    """Each process builds whole shards. A shard so large that it would finish last has its batches dealt out."""
     sizes = {index: work.tasks[index].shard.size for index in missing}
     total = sum(sizes.values())
     count = min(usable_cores(), -(-total // _BATCH_CHARACTERS))
     largest_whole = max(total // max(2 * count, 1), _BATCH_CHARACTERS * min(len(missing), count))
     whole = [i for i in missing if sizes[i] <= largest_whole or isinstance(work.tasks[i].shard, TokenFile)]
     done: dict[int, int] = {}
+    # This process takes one of the cores itself, unless it has a large shard to read for the workers.
+    forks = count if len(whole) < len(missing) and count > 1 else count - 1
 
-    with forked_workers(work, count) as workers, progress_bar(f"Tokenising {name}", total) as show:
+    with forked_workers(work, forks) as workers, progress_bar(f"Tokenising {name}", total) as show:
 
         def advance(index: int, amount: int) -> None:
             done[index] = amount
@@ -112,7 +115,11 @@ def _build_all(name: str, work: _Work, missing: list[int]) -> None:
 
         for index in sorted(set(missing) - set(whole)):
             store.build_unless_taken(work.tasks[index].folder, dealt_out(index))
-        for index in workers.map(_build_whole, whole, ahead=len(whole)):
+        by_workers = workers.start(_build_whole, whole)  # each passes over those that another has taken
+        with suppress(DataError):  # the workers raise it too, once they have finished the shards before it
+            for index in whole if 0 < forks < count else ():
+                advance(_build_whole(work, index), sizes[index])
+        for index in by_workers:
             advance(index, sizes[index])
         for index in missing:  # waits for those that other nodes took, and takes over from one that has died
             store.build_once(work.tasks[index].folder, dealt_out(index))

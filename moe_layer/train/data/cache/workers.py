@@ -1,5 +1,6 @@
 """Forked processes that share the work of tokenising, and never outlive the process that started them."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -33,17 +34,21 @@ class Workers:
     def __init__(self, context: Any, pool: ProcessPoolExecutor | None = None, count: int = 1) -> None:
         self._context, self._pool, self._count = context, pool, count
 
-    def map(
-        self, function: Callable[[Any, Item], Result], items: Iterable[Item], *, ahead: int | None = None
-    ) -> Iterator[Result]:
-        """Yields the results in order. Only `ahead` items are taken early: by default, two for each worker."""
+    def start(self, function: Callable[[Any, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Hands out all items at once, and returns an iterator over the results, in order."""
+        if self._pool is None:
+            return self.map(function, items)
+        return self._pool.map(functools.partial(_call, function), items)
+
+    def map(self, function: Callable[[Any, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Yields the results in order. Only two items for each worker are taken early."""
         if self._pool is None:
             yield from (function(self._context, item) for item in items)
             return
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(self._pool.submit(_call, function, item))
-            if len(pending) > (ahead or 2 * self._count):
+            if len(pending) > 2 * self._count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -51,8 +56,8 @@ class Workers:
 
 @contextmanager
 def forked_workers(context: Any, count: int) -> Iterator[Workers]:
-    """With a `count` of 1 the caller does the work itself."""
-    if count <= 1:
+    """With a `count` of 0 the caller does the work itself."""
+    if count < 1:
         yield Workers(context)
         return
     lifeline = os.pipe()

@@ -1,9 +1,11 @@
 """Which column holds a row's document, and what the row's other columns say about it."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from moe_layer.train.data.config import DataConfig, DataError
+from moe_layer.train.data.reading.splits import is_held_out, is_training
 from moe_layer.train.data.reading.values import plain_name
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -13,10 +15,11 @@ SYSTEM_PROMPTS, TOOLS, CONTEXTS = ("system", "system_prompt"), ("tools", "functi
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios", "pixel_values")
 _LABELS, _WEIGHTS = ("label", "kto_tag"), ("weight", "loss_weight", "sample_weight")
+_BAD = ("bad", "rejected", "undesirable", "incorrect", "wrong", "negative", "unsafe", "fail", "failed", "no")
 _FOR_THE_TEMPLATE = ("chat_template_kwargs", "documents")
 _WITH_A_MEANING = (
     *(*SYSTEM_PROMPTS, *TOOLS, *CONTEXTS, *LOSS_MASKS, *MEDIA, *_LABELS, *_WEIGHTS, *_FOR_THE_TEMPLATE),
-    *("history", "labels", "attention_mask", "position_ids", "seq_lengths", "role"),
+    *("history", "labels", "attention_mask", "position_ids", "seq_lengths", "role", "split"),
 )
 
 
@@ -63,8 +66,8 @@ def marked_as_bad(fields: dict[str, Any], where: str, *, has_answer: bool) -> st
             verdicts[name] = value
         elif value is False:
             raise _in_doubt(name, where, "is false, which may mark bad text or name a class", "Remove bad rows")
-        elif has_answer and value in (0, -1):
-            raise _in_doubt(name, where, f"is {value:g}, which may mark a bad answer", "Write true or false")
+        elif has_answer and (value in (0, -1) or (isinstance(value, str) and plain_name(value) in _BAD)):
+            raise _in_doubt(name, where, f"is {fields[name]}, which may mark a bad answer", "Write true or false")
     for name in _WEIGHTS:
         if (value := _as_scalar(fields.get(name))) in (0, 1):
             verdicts[name] = bool(value)
@@ -73,6 +76,21 @@ def marked_as_bad(fields: dict[str, Any], where: str, *, has_answer: bool) -> st
     for name in verdicts:
         del fields[name]
     return next((name for name, is_good in verdicts.items() if not is_good), None)
+
+
+def of_another_split(fields: dict[str, Any], config: DataConfig) -> bool:
+    """Whether a row of the training data says that it is for validation or testing."""
+    named = fields.get("split")
+    return is_training(config.split) and isinstance(named, str) and is_held_out(plain_name(named))
+
+
+def refuse_unread_masks(unread: dict[str, Any], read: str, where: str, *, has_answer: bool) -> None:
+    """Raises if a column says which tokens or steps to learn, and the row is not read as tokens."""
+    names = [name for name in LOSS_MASKS if _is_filled(unread, name)]
+    if "labels" in unread and re.search(r"-100\b|\b[Ff]alse\b" if has_answer else r"-100\b", str(unread["labels"])):
+        names.append("labels")
+    if names:
+        raise _in_doubt(names[0], where, f"cannot mask column {read!r}", "Choose input_ids with data.column")
 
 
 def media_among(fields: dict[str, Any]) -> str | None:

@@ -60,7 +60,7 @@ class FileShard:
     def identity(self) -> Any:
         config = self.config
         options = config.column, config.ignore_columns, config.document, config.encoding, config.format
-        return file_states(self.files), options
+        return file_states(self.files), options, config.split
 
     def read(self) -> Iterator[tuple[Document, int]]:
         done = 0
@@ -96,7 +96,7 @@ class _HubShard:
 
     def identity(self) -> Any:
         files = file_states([Path(file["filename"]) for file in self.table.cache_files])
-        return self.name, files, self.rows.start, self.config.column, self.config.ignore_columns
+        return self.name, files, self.rows.start, self.config.column, self.config.ignore_columns, self.config.split
 
     def read(self) -> Iterator[tuple[Document, int]]:
         names, size = self.table.column_names, self.size

@@ -91,8 +91,11 @@ def to_document(row: object, config: DataConfig, where: str) -> Document:
 
     if not document.content:
         return document
+    if columns.of_another_split(fields, config):
+        return Document("", where, left_out="Rows whose column 'split' says test or validation")
     if bad := columns.marked_as_bad(fields, where, has_answer=document.stays_whole):
         return Document("", where, left_out=f"Rows that column {bad!r} marks as bad")
+    columns.refuse_unread_masks(fields, column, where, has_answer=document.stays_whole)
     if document.stays_whole:
         if media := columns.media_among(fields):
             return Document("", where, left_out=f"Rows whose answers are about their {media!r}")

@@ -40,7 +40,9 @@ def to_message(given: object, where: str) -> Message:
         message["reasoning"] = clean("".join(thoughts), where)
     if calls:
         message["tool_calls"] = [_to_call(call, where) for call in calls]
-    verdicts = [_means_learn(key, fields.pop(key), where) for key in _LEARNING_KEYS if key in fields]
+    # Only answers are learnt. A key that asks for more stays among those that the line about the data names.
+    marks = [key for key in _LEARNING_KEYS if key in fields and (message["role"] == "assistant" or not fields[key])]
+    verdicts = [_means_learn(key, fields.pop(key), where) for key in marks]
     if "masked" in fields:
         verdicts.append(not _means_learn("masked", fields.pop("masked"), where))
     if isinstance(fields.get("label"), bool):

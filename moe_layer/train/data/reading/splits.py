@@ -20,6 +20,14 @@ class _Mark(NamedTuple):
     before: str  # the path up to the split's word
 
 
+def is_training(split: str) -> bool:
+    return _SPLITS.get(split) == TRAIN
+
+
+def is_held_out(split: str) -> bool:
+    return _SPLITS.get(split, TRAIN) != TRAIN
+
+
 def of_other_splits(files: Collection[Path], prose: Collection[Path], root: Path, split: str | None) -> set[Path]:
     """Returns the files below `root` that are not of `split`. None asks for held-out files, of any split but training.
 
