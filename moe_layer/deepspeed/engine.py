@@ -103,9 +103,11 @@ def initialize(
     _mark(stacks, group_name)
     engine.has_moe_layers, engine.num_experts = True, [experts.config.num_experts for experts in stacks]
     engine.__class__, engine.ep_size, engine.in_fp32 = _Engine, ep_size, in_fp32
-    in_fp32.write_masters()
+    in_fp32.connect(engine.optimizer)
     if ep_size > 1:
         placement.engine = engine
+        for experts in stacks:
+            placement.show_all_experts(experts)
     return engine, *rest
 
 
@@ -201,17 +203,8 @@ class _Engine(DeepSpeedEngine):
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         restore_order(self.module)
         loaded = super().load_checkpoint(*args, **kwargs)
-        if self._loads_optimizer:
-            self.in_fp32.read_masters()
-        else:
-            self.in_fp32.write_masters()
+        self.in_fp32.read_masters()
         return loaded
-
-    def adopt_weights(self) -> None:
-        """Makes the master weights anew from the model's, which were changed from outside."""
-        if refresh := getattr(self.optimizer, "refresh_fp32_params", None):
-            refresh()
-        self.in_fp32.write_masters()
 
     def _take_model_step(self, lr_kwargs: Any) -> None:
         self.holds_gradients = False

@@ -1,5 +1,7 @@
 """Keeps in fp32 the trained parameters that must not be rounded, which ZeRO 1 and 2 would hold in 16 bits."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from deepspeed.moe.utils import is_moe_param
@@ -21,6 +23,19 @@ class Fp32Parameters:
         for parameter, values in self._exact.items():
             if not is_moe_param(parameter):
                 dist.broadcast(values, 0)  # as DeepSpeed does with the rest
+
+    def connect(self, optimizer: Any) -> None:
+        """Follows ZeRO's optimizer, now and whenever that makes its master weights anew."""
+        if not self._exact:
+            return
+        refresh = optimizer.refresh_fp32_params
+
+        def refresh_unrounded() -> None:
+            refresh()
+            self.write_masters()
+
+        optimizer.refresh_fp32_params = refresh_unrounded
+        self.write_masters()
 
     def write_masters(self) -> None:
         """Gives ZeRO the model's values, after it has made its master weights from rounded ones."""

@@ -1,4 +1,4 @@
-"""Lends out the optimizer state that DeepSpeed keeps for experts, so that it can move with them."""
+"""A rank's experts under DeepSpeed: as parts of the whole in a state dict, and with their optimizer state to move."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,12 +12,19 @@ from deepspeed.utils import (
     safe_set_full_optimizer_state,
 )
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from moe_layer.nn.experts import Experts
 from moe_layer.parallel.placement import SlicePlacement
 
 
 class DeepSpeedPlacement(SlicePlacement):
     engine: Any = None  # set at EP above 1, once it exists
+
+    def show_all_experts(self, experts: Experts) -> None:
+        """Gives the state dict DTensors, as under FSDP2. Whatever saved plain tensors would take them for the whole."""
+        experts.register_state_dict_post_hook(_as_parts_of_the_whole)
+        experts.register_load_state_dict_pre_hook(_own_parts)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """At stage 0 in fp32 the optimizer is an ordinary one."""
@@ -50,6 +57,21 @@ class DeepSpeedPlacement(SlicePlacement):
                     )
         engine.link_optimizer_state()
         return [_gathered(parameter, key) for key in keys]
+
+
+def _as_parts_of_the_whole(experts: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name, parameter in experts.named_parameters():
+        if state[prefix + name] is not parameter:  # as it is with keep_vars
+            state[prefix + name] = experts.placement.as_global(parameter)
+
+
+def _own_parts(experts: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, parameter in experts.named_parameters():
+        given = state.get(prefix + name)
+        if isinstance(given, DTensor):
+            state[prefix + name] = given.to_local()
+        elif given is not None and len(given) == experts.config.num_experts:
+            state[prefix + name] = given[experts.placement.local_part(parameter)[1]]
 
 
 @contextmanager

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import transformers.integrations.deepspeed as deepspeed_integration
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
+from moe_layer.core.assignments import assigned
 from moe_layer.core.private_api import private_api_of
 
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"  # of a config
@@ -50,10 +52,11 @@ def initialise_module(model: PreTrainedModel, module: nn.Module) -> None:
 
 
 def build(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    """Like `AutoModel.from_config`, for any model class."""
-    if issubclass(model_class, PreTrainedModel):
-        return model_class._from_config(config, **options)
-    return model_class.from_config(config, trust_remote_code=False, **options)
+    """Like `AutoModel.from_config`, for any model class, and never partitioned by a `Trainer`'s ZeRO 3."""
+    with assigned([(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None)]):
+        if issubclass(model_class, PreTrainedModel):
+            return model_class._from_config(config, **options)
+        return model_class.from_config(config, trust_remote_code=False, **options)
 
 
 @private_api_of("transformers")

@@ -15,6 +15,7 @@ class AdapterBase:
         self.model = model
         self.name: str | None = getattr(model, "name_or_path", None) or None
         self.revision: str | None = None
+        self.missing: str | None = None  # why its files could not be read, once that has been tried
         is_nf4 = any(experts.weight_format.startswith("nf4") for experts in packed_experts(model).values())
         self.quantize = "nf4" if is_nf4 else None  # what has been done to the base's experts as they were loaded
 

@@ -18,10 +18,11 @@ from moe_layer.lora.updates import Factors, factor_keys, find_updates
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.nn.layer import moe_layers
 from moe_layer.nn.packed import packed_experts, plain_shape
+from moe_layer.parallel.guards import refuse_partitioned
 from moe_layer.parallel.placement import global_state_dict, is_split, local_part
-from moe_layer.parallel.ranks import failing_together, rank
+from moe_layer.parallel.ranks import failing_together, from_every_rank, rank
 
-DROPPABLE = ("selection_bias", "capacity_factor", "config")
+DROPPABLE = ("selection_bias", "capacity_factor", "config", "base")
 
 
 def save_adapter(
@@ -35,7 +36,7 @@ def save_adapter(
     Args:
         by_expert: writes each expert's factors under its published names, as vLLM and SGLang read them.
         drop: what to leave out although an adapter cannot hold it: "selection_bias", "capacity_factor", or "config"
-            for any setting that differs from the base's.
+            for any setting that differs from the base's. "base" goes without a base that can no longer be read.
     """
     AdapterExport(model, drop).save(Path(folder), by_expert=by_expert)
 
@@ -46,11 +47,15 @@ class AdapterExport:
     def __init__(self, model: nn.Module, drop: Collection[str] = ()) -> None:
         require(not isinstance(drop, str) and set(drop) <= set(DROPPABLE), "drop", f"a list out of {DROPPABLE}", drop)
         self.model = model = unwrapped(model)
+        refuse_partitioned(model)
         _check_only_factors_train(model, drop)
         with failing_together(is_split(model)):
             self.base = base_of(model)
             self.base.check_settings(drop)
-        self.changed = [key for key in self.base.changed_tensors() if not key.endswith(tuple(drop))]
+        left_out = tuple({"selection_bias"}.intersection(drop))
+        self.changed = [key for key in self.base.changed_tensors() if not key.endswith(left_out)]
+        missing = from_every_rank(self.base.missing) if is_split(model) else [self.base.missing]
+        self.missing_base = None if "base" in drop else next(filter(None, missing), None)
         stacks = tuple(f"{name}." for name, _ in routed_experts(model))
         if of_experts := [key for key in self.changed if key.startswith(stacks)]:
             raise ValueError(
@@ -72,6 +77,11 @@ class AdapterExport:
         with failing_together(sharded):
             if writes:
                 write_adapter(folder, self.base, adapter, by_expert=by_expert)
+        if self.missing_base:  # only now, since the process may hold the one copy of what was trained
+            raise OSError(
+                f"{folder} has the adapter, and not any frozen weight or setting that was changed, because "
+                f"{self.missing_base}. Save merged weights; or, if there is none, pass drop=['base']"
+            )
 
 
 def write_adapter(folder: Path, base: AdapterBase, adapter: StoredAdapter, *, by_expert: bool) -> None:

@@ -88,7 +88,7 @@ def parallelize(
     has_forward = not isinstance(model, nn.ModuleList | nn.ModuleDict)
     in_fp32 = trained_in_fp32(model, compute_dtype)
     roots: list[nn.Module] = [model] if has_forward else blocks
-    fp32_units = [unit for root in roots if (unit := shard_fp32_unit(root, in_fp32, world)) is not None]
+    fp32_units = list(filter(None, (shard_fp32_unit(root, in_fp32, world) for root in roots)))
     unmanaged = set(in_fp32_unit(model))
     split: Split = {}
     for experts in stacks:
@@ -173,8 +173,8 @@ def _shard_stacks(
     if mesh["dp"].size() == 1:
         return  # with nothing to gather or reduce, FSDP2 would only copy the weights and their gradients several times
     for module in (*_norms(stacks), stacks):
-        cast_to, own = dtype if module is stacks else None, set(module.parameters())
-        unit = _fully_shard(module, mesh["dp"], cast_to, _packed(module), own, reshard_after_forward=True)
+        cast_to, held = dtype if module is stacks else None, set(module.parameters())
+        unit = _fully_shard(module, mesh["dp"], cast_to, _packed(module), held, reshard_after_forward=True)
         unit.set_gradient_divide_factor(mesh.size())
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
         if module is not stacks:

@@ -1,4 +1,4 @@
-"""Refuses changes to a sharded model that would leave each rank training weights of its own."""
+"""Refuses what would leave each rank of a sharded model with weights of its own, in training or in a file."""
 
 import functools
 from typing import Any
@@ -22,6 +22,19 @@ def guard(model: nn.Module) -> None:
     if dist.get_world_size() > 1:
         _MODELS.add(model)
         _watch_optimizers()
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    """Whether ZeRO 3 or the first FSDP holds the weights, and has left the parameters empty or flat."""
+    return any(hasattr(each, "ds_id") or hasattr(each, "_fsdp_flattened") for each in model.parameters())
+
+
+def refuse_partitioned(model: nn.Module) -> None:
+    if is_partitioned(model):
+        raise ValueError(
+            "ZeRO 3 or FSDP 1 has partitioned this model's weights: save it with trainer.save_model(), or pass the "
+            "gathered weights to model.save_pretrained as state_dict="
+        )
 
 
 @functools.cache

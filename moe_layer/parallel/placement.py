@@ -53,8 +53,8 @@ def global_state_dict(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict()
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Experts) and isinstance(module.placement, SlicePlacement):
-            for name, _ in module.named_parameters(prefix):
-                state[name] = module.placement.as_global(state[name])
+            for name, parameter in module.named_parameters(prefix):
+                state[name] = module.placement.as_global(parameter)
     return state
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import moe_layer
 from moe_layer import MoELayer
@@ -166,3 +167,20 @@ def test_its_own_launcher_starts_the_ranks(tmp_path):
     launcher += ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     subprocess.run([*launcher, "script.py"], cwd=tmp_path, env={**os.environ, "DS_ACCELERATOR": "cpu"}, check=True)
     assert float((tmp_path / "0.norm").read_text()) == float((tmp_path / "1.norm").read_text()) > 0
+
+
+def through_the_state_dict(folder):
+    first, second, third = (adam_engine(1, 2, (), seed).module for seed in range(3))
+    dcp.save(first.state_dict(), checkpoint_id=folder)
+    whole = {key: torch.zeros_like(value) for key, value in Case().model().state_dict().items()}
+    dcp.load(whole, checkpoint_id=folder)
+    second.load_state_dict(first.state_dict())
+    third.load_state_dict(whole)
+    for model in (second, third):
+        torch.testing.assert_close(list(model.parameters()), list(first.parameters()), rtol=0, atol=0)
+    return whole
+
+
+def test_the_state_dict_stands_for_all_experts(tmp_path):
+    whole = run_ranks(through_the_state_dict, 2, tmp_path)[0]
+    torch.testing.assert_close(whole, Case().model().state_dict(), rtol=0, atol=0)

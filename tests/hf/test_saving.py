@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -275,3 +277,42 @@ def test_a_state_dict_that_another_library_has_gathered_is_what_is_saved(tmp_pat
     model = hf.swap(build("mixtral"))
     model.save_pretrained(tmp_path, state_dict=(state := {key: t + 1 for key, t in model.state_dict().items()}))
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), state, rtol=0, atol=0)
+
+
+def test_without_its_base_every_way_keeps_what_trained_and_then_fails_with_a_remedy(tmp_path):
+    build("qwen3_moe").save_pretrained(base := tmp_path / "base")
+    (base / "LICENSE").write_text("free")
+    trainer, late = train(model := hf.from_pretrained(base, lora={}), tmp_path / "run"), hf.from_pretrained(base)
+    base.rename(moved := tmp_path / "moved")
+    ways = [model.save_pretrained, trainer.save_model, partial(hf.save_pretrained, model), partial(save_adapter, model)]
+    for number, save in enumerate(ways):
+        with pytest.raises(OSError, match=rf"{base}, cannot be read.*drop=\['base'\]"):
+            save(tmp_path / str(number))
+        assert relative_error(logits(reloaded("", tmp_path / str(number), moved)), logits(model)) < 2e-5
+    save_adapter(model, tmp_path / "accepted", drop=["base"])
+    hf.save_pretrained(hf.from_pretrained(tmp_path / "0"), tmp_path / "0", base=moved)
+    assert (tmp_path / "0/LICENSE").read_text() == "free"
+    with pytest.raises(ValueError, match=r"trainer.moe_drop = \['base'\]"):
+        train(late, tmp_path / "late")
+    train(late, tmp_path / "late", moe_drop=["base", "config"]).save_model()
+
+
+def save_with_a_base_on_one_node(folder):
+    model = hf.from_pretrained(own := folder / f"base-{torch.distributed.get_rank()}", ep_size=2)
+    if torch.distributed.get_rank() == 1:
+        shutil.rmtree(own)
+    with pytest.raises(OSError, match="base-1, cannot be read"):
+        hf.save_pretrained(model, folder / "out")
+
+
+def test_ranks_go_without_the_base_together(tmp_path):
+    for rank in range(2):  # stacked, which is not how the family is written without a base
+        (stock := build("qwen3_moe")).save_pretrained(tmp_path / f"base-{rank}", save_original_format=False)
+    run_ranks(save_with_a_base_on_one_node, 2, tmp_path, group_timeout=20, timeout=60)
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(stock))
+
+
+def test_the_base_of_adapters_is_not_rotated_away(tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path / "checkpoint-9")
+    with pytest.raises(ValueError, match=r"would delete .*checkpoint-9"):
+        train(hf.from_pretrained(tmp_path / "checkpoint-9", lora={}), tmp_path, save_total_limit=1)

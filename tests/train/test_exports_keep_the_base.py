@@ -52,7 +52,7 @@ def test_the_tower_is_carried_over_and_an_adapter_loads_on_both_classes(tmp_path
             assert relative_error(model(input_ids=ids).logits, want) < 1e-5
 
 
-def test_prediction_layers_and_the_configs_own_keys_stay(tmp_path):
+def test_prediction_layers_and_the_configs_own_keys_stay(tmp_path, capsys):
     job = job_on(tmp_path, build("qwen3_moe", vocab_size=264), "moe.top_k=3")
     weights, extra = tmp_path / "base" / "model.safetensors", torch.randn(3, 5).bfloat16()
     save_file(load_file(weights) | {PREDICTION_LAYER: extra}, weights, {"format": "pt"})
@@ -68,8 +68,12 @@ def test_prediction_layers_and_the_configs_own_keys_stay(tmp_path):
     hf.save_pretrained(hf.swap(AutoModelForCausalLM.from_pretrained(tmp_path / "base")), tmp_path / "swapped")
     assert PREDICTION_LAYER in load_file(tmp_path / "swapped" / "model.safetensors")
     (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.warns(UserWarning, match="its base cannot be read"):
-        assert PREDICTION_LAYER not in load_file(export(job, "alone") / "model.safetensors")
+    build("mixtral").save_pretrained(tmp_path / "another")
+    for options, cause in (([], "with --drop base"), (["--base", str(tmp_path / "another")], "another kind")):
+        with pytest.raises(SystemExit):
+            export(job, "alone", *options)
+        assert cause in capsys.readouterr().err
+    assert PREDICTION_LAYER not in load_file(export(job, "alone", "--drop", "base") / "model.safetensors")
     assert PREDICTION_LAYER in load_file(export(job, "found", "--base", str(tmp_path / "moved")) / "model.safetensors")
 
 
@@ -90,6 +94,9 @@ def test_what_an_export_cannot_hold_is_said_before_the_first_step(tmp_path):
     assert "could not be exported: Qwen3MoeForCausalLM cannot hold score" in job.error("moe.score=sigmoid")
     output = job.run()[0].output
     assert output.index("export` will refuse this run") < output.index("step 1/3")
+    assert "--own-layout" in output
+    reloaded = hf.from_pretrained(export(job, "whole", "--own-layout"))
+    assert reloaded.model.layers[0].mlp.router.selection_bias.any()
 
 
 def fresh_head(folder):

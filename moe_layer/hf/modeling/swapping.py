@@ -19,6 +19,7 @@ from moe_layer.nn.adopted import AdoptedExperts
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import Experts
 from moe_layer.nn.layer import MoELayer
+from moe_layer.parallel.guards import is_partitioned
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,6 +47,8 @@ def swap(model: Model, **overrides: Any) -> Model:
     require(isinstance(model, nn.Module), "model", "a torch.nn.Module", type(model))
     for key in overrides:
         require_one_of("a keyword of swap", key, CONFIG_FIELDS)
+    if is_partitioned(model):
+        raise ValueError("ZeRO 3 or FSDP 1 has partitioned this model's weights: load it with hf.from_pretrained")
     plans = {plan.block if plan.family else plan.experts: plan for plan in _plans(model, overrides)}.values()
     _check_complete(model, [plan.experts for plan in plans])
 

@@ -3,7 +3,9 @@
 import inspect
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from moe_layer.core.private_api import PrivateApiError
@@ -11,6 +13,7 @@ from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.lora.updates import find_updates
 from moe_layer.parallel import global_state_dict
 from moe_layer.parallel.placement import is_split
+from moe_layer.parallel.unrounded import unrounded_tensors
 
 # The modules of optimizers whose kernels or statistics need each tensor whole.
 _NEED_WHOLE_TENSORS = ("bitsandbytes", "transformers.", "galore_torch", "apollo_torch", "lomo_optim")
@@ -18,28 +21,50 @@ _NEED_WHOLE_TENSORS = ("bitsandbytes", "transformers.", "galore_torch", "apollo_
 
 def check_settings(trainer: Any) -> None:
     check_overrides(type(trainer))
-    model = trainer.model
-    if is_split(model):
+    if is_split(trainer.model):
         _check_sharded(trainer)
-    elif find_updates(model) and not is_peft_model(model):
-        zero_3 = trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
-        if trainer.is_fsdp_enabled or zero_3:
-            raise ValueError(
-                "Trainer's own FSDP and ZeRO-3 cannot save the experts' adapters. Leave them out, and shard the model "
-                "with hf.from_pretrained(name, ep_size=N, lora={...})"
-            )
+    elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        _check_own_engine(trainer)
+
+
+def zero_stage(trainer: Any) -> int | None:
+    return trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else None
+
+
+def rounded_by_engine(trainer: Any) -> tuple[torch.dtype, list[str]]:
+    """The dtype to which `Trainer`'s own engine casts, and the parameters that the model keeps in fp32 all the same."""
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision, torch.float32)
+    kept = [unrounded_tensors(trainer.model, dtype, trained=trained) for trained in (True, False)]
+    return dtype, [key for tensors in kept for key, tensor in tensors.items() if isinstance(tensor, nn.Parameter)]
+
+
+def _check_own_engine(trainer: Any) -> None:
+    model, instead = trainer.model, "shard the model with hf.from_pretrained(name, ep_size=N"
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
+        raise ValueError(f"FSDP 1 flattens the weights, which we could then not save: use version 2, or {instead})")
+    if find_updates(model) and not is_peft_model(model) and (trainer.is_fsdp_enabled or zero_stage(trainer) == 3):
+        raise ValueError(
+            f"Trainer's own FSDP and ZeRO-3 cannot save the experts' adapters. Leave them out, and {instead}, "
+            "lora={...})"
+        )
+    _, rounded = rounded_by_engine(trainer)
+    if rounded and (trainer.is_fsdp_enabled or zero_stage(trainer) == 0):
+        engine = "FSDP" if trainer.is_fsdp_enabled else "ZeRO stage 0"
+        raise ValueError(
+            f"Trainer's own {engine} would round {rounded[0]}, which this model keeps in fp32. Leave it out, and "
+            f"{instead})"
+        )
 
 
 def check_overrides(trainer_class: type) -> None:
     """Raises if the library has lost a method that our classes extend, because ours would then never be called."""
-    ours = [each for each in trainer_class.__mro__ if each.__module__.startswith("moe_layer.")]
-    theirs = [each for each in trainer_class.__mro__ if each not in ours]
-    for owner in ours:
-        for name, method in vars(owner).items():
+    classes = trainer_class.__mro__
+    for place, owner in enumerate(classes):
+        for name, method in vars(owner).items() if owner.__module__.startswith("moe_layer.") else ():
             calls_super = inspect.isfunction(method) and {"super", name} <= set(
                 inspect.unwrap(method).__code__.co_names
             )
-            if calls_super and not any(name in vars(each) for each in theirs):
+            if calls_super and not any(name in vars(each) for each in classes[place + 1 :]):
                 raise PrivateApiError("transformers", f"Trainer has no {name}")
 
 

@@ -18,16 +18,18 @@ from moe_layer.core.boxes import Box
 from moe_layer.hf.trainers.first_format import FirstFormat
 from moe_layer.optim.optimizer import RuleOptimizer
 from moe_layer.parallel import global_state_dict, local_part
-from moe_layer.parallel.checkpoint.manifest import FORMAT, WEIGHTS, check_files, sha256
+from moe_layer.parallel.checkpoint.manifest import FORMAT, WEIGHTS, check_checksums, check_files, read_manifest, sha256
 from moe_layer.parallel.checkpoint.reader import CheckpointReader
 from moe_layer.parallel.checkpoint.writer import CheckpointWriter, first_failure, write_manifest
+from moe_layer.parallel.groups import world_size
 from moe_layer.parallel.placement import is_split
-from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group
+from moe_layer.parallel.ranks import failing_together, from_every_rank, host_group, rank
 
 FOLDER = "moe_layer_state"
 _OPTIMIZER = "optimizer."
 _REPLICATED = "replicated.pt"  # the optimizer's groups, and the part of its state that is the same on every rank
 _TRAINERS_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json")
+_ENGINES_FILES = ("global_step*", "latest", "pytorch_model_fsdp*", "optimizer*", "*.safetensors")
 
 
 class Record(Protocol):
@@ -60,6 +62,35 @@ def save(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None, manife
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not together)
     except dcp.CheckpointException as error:
         raise OSError(f"cannot save {checkpoint}; earlier checkpoints are intact: {first_failure(error)}") from error
+
+
+def vouch_for_files(checkpoint: Path, manifest: dict[str, Any]) -> None:
+    """For a checkpoint that another engine has written: the state is a manifest alone. Call it on every rank."""
+    with failing_together(group=host_group()):
+        names = sorted(path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file())
+    listed = sorted(set().union(*from_every_rank(names, host_group())))  # a network cache may hide others' new files
+    with failing_together(group=host_group()):
+        own = {name: sha256(checkpoint / name) for name in listed[rank() :: world_size()] if _is_state(name)}
+    files = {name: digest for theirs in from_every_rank(own, host_group()) for name, digest in theirs.items()}
+    with failing_together(group=host_group()):
+        if rank() == 0:
+            write_manifest(checkpoint / FOLDER, {"format": FORMAT, **manifest, "files": dict(sorted(files.items()))})
+
+
+def checked_manifest(checkpoint: Path) -> dict[str, Any]:
+    """The manifest, once the ranks between them have compared its files with their checksums."""
+    if FirstFormat.is_in(checkpoint / FOLDER, "weights"):
+        return {}
+    with failing_together(group=host_group()):
+        check_checksums(checkpoint / FOLDER)
+        manifest = read_manifest(checkpoint / FOLDER)
+        check_files(checkpoint, dict(list(manifest["files"].items())[rank() :: world_size()]))
+    return manifest
+
+
+def _is_state(name: str) -> bool:
+    """Whether a resume may read this file. A user may well edit the others, such as the model card."""
+    return any(fnmatch(name, pattern) for pattern in (*_TRAINERS_FILES, *_ENGINES_FILES))
 
 
 class StoredState:

@@ -15,9 +15,9 @@ from moe_layer.hf.modeling.masks import connect_masks
 from moe_layer.hf.modeling.training import aux_loss_is_the_callers
 from moe_layer.hf.trainers.callback import BalanceCallback
 from moe_layer.hf.trainers.context import ContextTrainer
+from moe_layer.hf.trainers.engines import EngineTrainer
 from moe_layer.hf.trainers.metrics import MetricsCallback
 from moe_layer.hf.trainers.rules import check_settings
-from moe_layer.hf.trainers.saving import SavingTrainer
 from moe_layer.hf.trainers.speed import FastTrainer
 from moe_layer.hf.trainers.trl import silence_stock_aux_loss
 from moe_layer.lora.peft_layers import is_peft_model
@@ -47,7 +47,7 @@ def _with_ours(theirs: Any) -> type:
     return type(theirs.__name__, bases, {"__module__": theirs.__module__})
 
 
-class MoETrainer(ContextTrainer, FastTrainer, SavingTrainer):
+class MoETrainer(ContextTrainer, FastTrainer, EngineTrainer):
     moe_metrics: MetricsCallback
     _has_aux_loss = True  # until `prepare_moe_training` knows
 

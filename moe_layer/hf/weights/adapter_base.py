@@ -14,7 +14,7 @@ from moe_layer.hf.modeling.swapping import swap
 from moe_layer.hf.weights.export.layout import Layout
 from moe_layer.hf.weights.filling import pieces_by_key
 from moe_layer.hf.weights.native import native_description, placed_by_hand
-from moe_layer.hf.weights.origin import Base, origin_of
+from moe_layer.hf.weights.origin import Base, MissingBaseError, origin_of
 from moe_layer.hf.weights.skeleton import Share, shares, stock_twin
 from moe_layer.hf.weights.stored.configs import CannotHoldError, settings_of
 from moe_layer.hf.weights.stored.files import WeightFiles
@@ -41,7 +41,11 @@ class PublishedBase(AdapterBase):
 
     @functools.cached_property
     def _base(self) -> Base | None:
-        return Base.of(self.model)
+        try:
+            return Base.of(self.model)
+        except MissingBaseError as error:
+            self.missing = str(error)
+            return None
 
     def check_settings(self, drop: Collection[str]) -> None:
         model, base = self.model, self._base

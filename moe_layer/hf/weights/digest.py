@@ -17,11 +17,13 @@ def digest_of_frozen(model: nn.Module, *, together: bool = True) -> str:
     """Covers every frozen value, alike in any layout and precision. With `together`, call it on every rank."""
     held, sums = shares(model), {}
     for key, parameter in model.named_parameters():
-        if not parameter.requires_grad and ".lora_" not in key:  # TRL freezes a copy of the adapter as its reference
+        # TRL freezes a copy of the adapter as its reference.
+        if not parameter.requires_grad and ".lora_" not in key and not parameter.is_meta:
             local, box, _ = held[key]
             sums[plain_key(key), box] = sum(checksum(local[chunk.within(box)], chunk) for chunk in box.chunks())
     of_ranks = from_every_rank(sums) if together else [sums]
-    distinct = {part: value for theirs in of_ranks for part, value in theirs.items()}  # replicas once
+    # Of replicas the first counts. Under `Trainer`'s own FSDP, only rank 0 may have loaded the weights.
+    distinct = {part: value for theirs in reversed(of_ranks) for part, value in theirs.items()}
     return digest((key, value) for (key, _), value in distinct.items())
 
 

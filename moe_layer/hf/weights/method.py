@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torch.distributed.tensor import DTensor
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from moe_layer.hf.weights.saving import TrainedModel
 from moe_layer.lora import save_adapter
@@ -23,8 +22,6 @@ _STOCK_ONLY = {"push_to_hub": False, "variant": None, "save_original_format": Tr
 def save_for_transformers(model: Any, given: dict[str, Any]) -> bool:
     """Serves a call of `save_pretrained` that was `given` these arguments. False leaves it to transformers."""
     folder, state = Path(given["save_directory"]), None if is_split(model) else given.get("state_dict")
-    if is_deepspeed_zero3_enabled():  # under which one rank alone cannot build even a skeleton
-        return False
     if getattr(model, "_hf_peft_config_loaded", False) and not has_own_adapters(model) and not is_split(model):
         return False  # `add_adapter` has made it a model that saves its adapter alone
     tensors = model.parameters() if state is None else state.values()

@@ -1,7 +1,5 @@
 """Which published checkpoint a model's weights came from. Its exports take from there what training did not change."""
 
-import os
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,10 @@ from moe_layer.hf.weights.stored.hub import Origin, Snapshot, cached_snapshot, s
 from moe_layer.hf.weights.stored.schemes import stored_schemes
 from moe_layer.lora.peft_format import with_prefixes
 from moe_layer.lora.peft_layers import unwrapped
+
+
+class MissingBaseError(OSError):
+    """The files that a model was loaded from can no longer be read."""
 
 
 def remember_origin(model: Any, origin: Origin) -> None:
@@ -40,8 +42,9 @@ def folder_of_tokenizer(model: PreTrainedModel) -> Path | None:
     """Where the model's config came from. An upcycled model has no base, and still has the dense model's tokenizer."""
     if (origin := origin_of(model) or (_named_origin(model) if model.name_or_path else None)) is None:
         return None
-    with suppress(OSError):
-        return _snapshot_of_loaded(origin, weights=False).folder
+    for find in (snapshot_of, cached_snapshot):
+        with suppress(OSError):
+            return find(origin).folder
     return None
 
 
@@ -51,19 +54,6 @@ def _named_origin(model: PreTrainedModel) -> Origin:
     with suppress(OSError):
         return cached_snapshot(origin).origin
     return origin
-
-
-def _snapshot_of_loaded(origin: Origin, *, weights: bool) -> Snapshot:
-    """Completes the files that a model was loaded from. If the hub fails by now, those in the cache have to do."""
-    if os.path.isabs(origin.name):
-        return snapshot_of(origin)
-    cached = cached_snapshot(origin)
-    with suppress(OSError):
-        snapshot = snapshot_of(cached.origin)
-        if weights:
-            snapshot.with_weights()
-        return snapshot
-    return cached
 
 
 class Base:
@@ -81,10 +71,9 @@ class Base:
         if (origin := origin_of(model)) is None:
             return None
         try:
-            base = cls(_snapshot_of_loaded(origin, weights=True), model)
-        except (OSError, ValueError) as error:  # no reason to lose what was trained
-            warnings.warn(f"saving only what the model holds, as its base cannot be read: {error}", stacklevel=4)
-            return None
+            base = cls(snapshot_of(origin), model)
+        except (OSError, ValueError) as error:
+            raise MissingBaseError(f"its base, {origin}, cannot be read ({error})") from error
         is_its_language_model = bool(base.prefixes) and model.get_output_embeddings() is not None
         return base if is_its_language_model or isinstance(model, type(base.whole)) else None
 

@@ -23,7 +23,7 @@ from moe_layer.hf.weights.export.layout import Layout
 from moe_layer.hf.weights.export.merging import breaks_a_tie
 from moe_layer.hf.weights.export.tokenizer_files import write_tokenizer
 from moe_layer.hf.weights.native import native_config, placed_by_hand
-from moe_layer.hf.weights.origin import Base, folder_of_tokenizer
+from moe_layer.hf.weights.origin import Base, MissingBaseError, folder_of_tokenizer
 from moe_layer.hf.weights.skeleton import stock_twin, untie
 from moe_layer.hf.weights.stored.configs import CannotHoldError, changed_config, write_generation_config, write_json
 from moe_layer.hf.weights.stored.other_files import copy_other_files
@@ -34,7 +34,7 @@ from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.unrounded import unrounded_keys
 
-DROPPABLE = ("selection_bias", "capacity_factor")
+DROPPABLE = ("selection_bias", "capacity_factor", "base")
 # These shape training alone: a model without them gives the same outputs.
 _TRAINING_ONLY = {"aux_loss_weight", "aux_loss_scope", "z_loss_weight", "bias_update_rate", "jitter"}
 _TRAINING_ONLY |= {"skip_padding", "init_std", "backend", "fp8"}
@@ -48,6 +48,7 @@ class Export:
         tensors: meta tensors in the whole shapes and the dtypes of the weights, by state-dict key.
         fits: says which tensors may go back to a narrower dtype of their base.
         or_native: what the family's files cannot hold is written in our own layout, where it would be refused.
+        missing_base: why the base cannot be read, if that is known already.
     """
 
     def __init__(
@@ -60,11 +61,13 @@ class Export:
         drop: Collection[str] = (),
         fits: Fits = lambda key, dtype: False,
         or_native: bool = False,
+        missing_base: str | None = None,
     ) -> None:
         require_one_of("dtype", dtype, (None, *FLOATS))
         require(not isinstance(drop, str) and set(drop) <= set(DROPPABLE), "drop", f"a list out of {DROPPABLE}", drop)
         self.model = model
         self.base: Base | None = None
+        self.missing_base = missing_base  # the files would then lack whatever the base alone holds
         self.obstacle: str | None = None  # why the family's own layout was not used
         if foreign := [key for key in tensors if ".lora_" in key]:
             raise ValueError(
@@ -76,7 +79,8 @@ class Export:
             )
         except CannotHoldError as error:
             if not or_native:
-                raise
+                remedy = "model.save_pretrained (--own-layout) keeps it as it is, in moe_layer's own layout"
+                raise CannotHoldError(f"{error}. {remedy}") from None
             self.base, self.obstacle, entries = None, str(error), self._plan_native(tensors, dtype)
         self.trained = [entry for entry in entries if not entry.is_carried]
         self.files = split_into_files(entries, max_shard_size)
@@ -89,7 +93,11 @@ class Export:
         if any(routed_experts(model)):
             check_options(model, swap(stock_twin(model, model.config)), drop)
         _check_tensors(stock, tensors, drop)
-        self.base = base = Base.of(model)
+        try:
+            self.base = None if self.missing_base else Base.of(model)
+        except MissingBaseError as error:
+            self.missing_base = str(error)
+        base = self.base
         layout, dtypes = (
             Layout(stock, base),
             StoredDtypes(stock, tensors, None if base is None else base.files, dtype, fits),
@@ -178,7 +186,7 @@ def _behaviour(config: MoEConfig) -> dict[str, Any]:
 
 def _check_tensors(stock: PreTrainedModel, tensors: dict[str, Tensor], drop: Collection[str]) -> None:
     wanted, name = stock.state_dict(), type(stock).__name__
-    left_out = ("global_load", *drop)  # the last step's loads only serve training
+    left_out = ("global_load", *{"selection_bias"}.intersection(drop))  # the last step's loads only serve training
     if extra := [key for key in tensors if key not in wanted and not key.endswith(left_out)]:
         raise CannotHoldError(f"{name} cannot hold {extra[0]} ({len(extra)} such tensors)")
     for key, *_ in distinct_keys(stock):

@@ -3,7 +3,6 @@
 import argparse
 import functools
 from collections.abc import Container
-from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from moe_layer.hf.weights.export.tokenizer_files import stored_tokenizer, write_
 from moe_layer.hf.weights.origin import name_adapters_as_in, remember_origin
 from moe_layer.hf.weights.skeleton import skeleton
 from moe_layer.hf.weights.stored.configs import read_config
-from moe_layer.hf.weights.stored.files import WeightFiles
 from moe_layer.hf.weights.stored.hub import Origin, snapshot_of
 from moe_layer.hf.weights.writer import Export
 from moe_layer.lora import add_lora
@@ -42,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path, help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="of a LoRA run: an adapter for PEFT, not merged weights")
     parser.add_argument("--by-expert", action="store_true", help="with --adapter: laid out as vLLM and SGLang read it")
+    parser.add_argument(
+        "--own-layout",
+        action="store_true",
+        help="write a model that plain transformers cannot run as it is, for moe_layer.hf.from_pretrained",
+    )
     parser.add_argument("--base", help="where the weights that the run began from are, if they have moved")
     parser.add_argument(
         "--dtype",
@@ -54,7 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         choices=DROPPABLE,
-        help="leave this out if the architecture or an adapter cannot hold it, although the outputs change",
+        help="leave this out if the architecture or an adapter cannot hold it, although the outputs change. base: "
+        "go without the other files and tensors of a base that has gone",
     )
 
 
@@ -95,7 +99,15 @@ def run(args: argparse.Namespace) -> None:
         values = fetch(key, Box.whole(tensors[key].shape))
         return torch.equal(values.to(narrow).to(values.dtype), values)
 
-    export = Export(model, tensors, dtype=dtype, max_shard_size=args.max_shard_size, drop=args.drop, fits=fits)
+    options = {"max_shard_size": args.max_shard_size, "drop": args.drop, "or_native": args.own_layout}
+    export = Export(model, tensors, dtype=dtype, fits=fits, **options)
+    if export.missing_base and "base" not in args.drop:
+        raise ValueError(
+            f"an export of {folder} would lack the other files and tensors of the model, because "
+            f"{export.missing_base}. Name its place with --base, or go without them with --drop base"
+        )
+    if args.base and export.base is None and not (export.missing_base or export.obstacle):
+        raise ValueError(f"--base {args.base} holds another kind of model than the {type(model).__name__} of {folder}")
     export.write(args.output, export.values(fetch), stored_tokenizer(folder))
     print(f"Exported {folder} to {args.output} as {export.config.get('architectures', [type(model).__name__])[0]}")
 
@@ -116,13 +128,7 @@ def _find_base(model: PreTrainedModel, manifest: dict[str, Any], given: str | No
     """Tells the model of a run that trained all weights where it began. False if it began at random."""
     if (name := given or recorded_origin(manifest)) is None:
         return False
-    origin = Origin.at(name)
-    # A base that has gone only warns, since the run holds all that it trained. An outage of the hub is an error.
-    with nullcontext() if given else suppress(FileNotFoundError, ValueError):
-        snapshot = snapshot_of(origin)
-        origin = snapshot.origin
-        WeightFiles(snapshot)
-    remember_origin(model, origin)
+    remember_origin(model, Origin.at(name))
     return True
 
 

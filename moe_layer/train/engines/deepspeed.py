@@ -67,7 +67,8 @@ class DeepSpeedEngine:
         return tensors
 
     def adopt_weights(self) -> None:
-        self._engine.adopt_weights()
+        if refresh := getattr(self._engine.optimizer, "refresh_fp32_params", None):
+            refresh()
 
 
 def _placed_like(weight: Tensor, local: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from moe_layer.core.files import PARTIAL
 from moe_layer.hf.weights.stored.tensor_files import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|hf_quant_config\.json")
 
 
 class Entry(NamedTuple):
