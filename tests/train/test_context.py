@@ -1,5 +1,6 @@
 """Jobs with `parallel.cp` give one process's losses and weights, and go on at any other CP."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from moe_layer.train.planning.memory import GIB
 from moe_layer.train.planning.resolve import Hardware, resolve
 from moe_layer.train.run.request import Start, request_of
 from moe_layer.train.settings.arguments import parse
+from tests.hf.fast.test_context import with_slow_decay
 from tests.train.jobs import Job
 from tests.train.planning.test_plan import QWEN, parts_of
 from tests.train.stock import LIKE_SGD, SIZES, save_stock
@@ -84,6 +86,19 @@ def test_every_cp_with_every_ep(family, tmp_path):
             got.run(ranks=4)
             # By its third step the tiny Qwen3.5's norm magnifies any rounding, that of EP alone too, to 2e-4.
             assert_same_run(got, want, 1e-3 if family == "qwen3_5_moe_text" else 1e-5)
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_that_lasts_across_the_ranks(tmp_path):
+    """A new Qwen3.5 forgets within a few tokens."""
+    config = AutoConfig.for_model("qwen3_5_moe_text", **SIZES, **FAMILIES["qwen3_5_moe_text"])
+    with_slow_decay(save_stock(tmp_path / "base", config)).save_pretrained(tmp_path / "base")
+    want = job_of(tmp_path / "one", "qwen3_5_moe_text")
+    want.run()
+    for cp, ep in itertools.product((2, 4), (1, 2, 4)):
+        got = job_of(tmp_path / f"cp{cp}-ep{ep}", "qwen3_5_moe_text", f"parallel.cp={cp}", f"parallel.ep={ep}")
+        got.run(ranks=4)
+        assert_same_run(got, want)
 
 
 @pytest.mark.slow
