@@ -24,7 +24,7 @@ def test_it_trains_and_exports(architecture, tmp_path):
     settings = ["parallel.ep=2", "train.steps=1", "train.eval_every=1", "optimizer.lr=0.01"]
     settings += ["train.loss=logits"] * (architecture in OWN_HEAD)
     job = Job(tmp_path / "run", *settings, model=("model=pretrained", f"model.name={tmp_path / 'base'}"))
-    packs = "rows of its own" not in job.run(ranks=2)[0].output
+    packs = "sequences of its own" not in job.run(ranks=2)[0].output
     assert main(["export", str(job.folder), str(tmp_path / "export")]) == 0
     exported = type(stock).from_pretrained(tmp_path / "export", attn_implementation="eager")
     data = data_of(job, pack=packs)

@@ -176,7 +176,7 @@ def _with_packing(config: Config, skeleton: nn.Module) -> tuple[Config, list[str
     if obstacle is not None and config.data.pack:
         raise ValueError(f"packed documents would see each other, since {obstacle}: add data.pack=false")
     says_why = obstacle is not None and config.data.pack is None
-    notes = [f"Each document gets rows of its own: {obstacle}"] if says_why else []
+    notes = [f"Each document gets sequences of its own: {obstacle}"] if says_why else []
     return _filled(config, {"data.pack": obstacle is None}), notes
 
 
