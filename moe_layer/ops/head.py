@@ -84,7 +84,7 @@ def _through_head(
     budget = CHUNK_BYTES if use_kernel else _TORCH_CHUNK_BYTES.get(hidden.device.type, 2**26)
     budget = budget if weight_wanted else min(budget, FROZEN_CHUNK_BYTES)
     height = _chunk_height(T, budget // (V * hidden.element_size()))
-    if padding := -V % _ALIGNMENT:
+    if padding := -V % _ALIGNMENT if use_kernel or weight.is_cuda else 0:
         weight, bias = F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
     buffer = hidden.new_empty(height, _round_up(V, _TILE))[:, : V + padding]
     for start in range(0, T, height):

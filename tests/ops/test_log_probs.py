@@ -94,7 +94,7 @@ def test_tokens_outside_the_loss_cost_no_gemm(kind):
             loss = linear_cross_entropy(hidden, weight, labels, reduction="sum", max_targets=count)
         else:
             loss = -linear_log_probs(hidden, weight, labels).sum()
-    assert recorder.flops == 2 * 2 * count * 136 * weight.shape[1]  # the vocabulary of 131 is padded to a multiple of 8
+    assert recorder.flops == 2 * 2 * count * weight.numel()
     assert_same_gradients(loss, [hidden], -oracle(*wide, bias * 0, labels)[0].sum(), wide)
 
 
