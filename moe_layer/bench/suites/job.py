@@ -44,6 +44,7 @@ from moe_layer.train.run.request import Request
 from moe_layer.train.settings.config import Config, changed
 
 _WARM_UP_STEPS = 3  # enough to compile, rehearse and capture, with one micro-batch a step
+_TRL_PADDING = 128  # it may pad each sequence to a multiple of this
 _INTERFACES = {  # imported only when chosen
     "train": "train.Train",
     "trainer": "trainers.UnderTrainer",
@@ -140,7 +141,7 @@ def _measure(
     kind = getattr(importlib.import_module(f"moe_layer.bench.interfaces.{module}"), name)
     steps = len(conditions) * (_WARM_UP_STEPS + args.steps) + 1
     with closing(kind(Job(config, source, world, data, folder), steps)) as interface:
-        run_tokens = -(-train.seq_len // config.parallel.cp_size)
+        run_tokens = -(-(train.seq_len + -train.seq_len % _TRL_PADDING) // config.parallel.cp_size)
         route_evenly(interface.model, bucket_of((train.micro_batch_size or 1) * run_tokens), device)
         if args.short_warm_up:
             later = (_WARM_UP_STEPS + index * (args.steps + 1) for index in range(len(conditions)))
