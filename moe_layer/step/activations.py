@@ -12,7 +12,7 @@ from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
 from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks
-from moe_layer.step.recompute import Recompute
+from moe_layer.step.recompute import SHALLOW_DEPTH, Recompute
 
 UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
 
@@ -35,6 +35,7 @@ class LayerSizes:
     moe: MoEConfig | None
     window: int | None = None  # the most keys that a query sees
     scans_in_python: bool = False  # Mamba-1, which has a rate for each channel and state, and no op of ours
+    shallow_width: int = 0  # of `gemm_width`, what comes from GEMMs that are repeated rather than kept
     norms_results: bool = False  # a norm follows the experts, as in Gemma, so backward needs their result
 
     @classmethod
@@ -50,6 +51,7 @@ class LayerSizes:
         return cls(
             dense=count_parameters(block) - sum(map(count_parameters, stacks)),
             gemm_width=sum(linear.out_features for linear in linears.values()),
+            shallow_width=sum(each.out_features for each in linears.values() if each.in_features <= SHALLOW_DEPTH),
             attention_width=sum(linear.in_features for linear in outputs),
             recurrent=bool(rates),
             scans_in_python=any(each.ndim == 2 for each in rates),
@@ -138,6 +140,7 @@ class Activations:
             width += layer.attention_width
         if recompute in ("none", "experts"):
             width += layer.gemm_width + (0 if moe is None else moe.num_experts)
+            width -= layer.shallow_width if self.compiled and recompute == "experts" else 0
             if moe is None and not layer.norms_results:
                 width -= H  # the last GEMM's result is only added to the residual stream
         # Eager layers choose only between keeping everything and keeping their input.

@@ -29,7 +29,7 @@ _KEPT: dict[str, tuple[Role, ...]] = {
     "most": ("routing", "experts", "attention"),
     "all": ("routing", "experts"),
 }
-_ADAPTER_DEPTH = 128  # so shallow a GEMM is as quick to repeat as its result is to read
+SHALLOW_DEPTH = 128  # so shallow a GEMM is as quick to repeat as its result is to read
 
 LayerForward = Callable[..., Any]  # takes the layer, then its arguments
 
@@ -89,7 +89,7 @@ def _policy(kept: tuple[Role, ...], context: Any, op: Any, *args: Any, **kwargs:
     role = role_of(op)
     # An op that draws random numbers must not run again. torch's attention has that tag even without dropout.
     draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    keep = draws or (role in kept and (role != "gemm" or _depth(args) > _ADAPTER_DEPTH))
+    keep = draws or (role in kept and (role != "gemm" or _depth(args) > SHALLOW_DEPTH))
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

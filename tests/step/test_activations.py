@@ -35,6 +35,8 @@ FAMILIES = {
     | {"moe_intermediate_size": 144, "shared_expert_intermediate_size": 144},
     "nemotron_h": {"layers_block_type": ["linear_attention", "moe"], "num_hidden_layers": 2, "n_groups": 2}
     | {"mamba_num_heads": 12, "mamba_head_dim": 64, "ssm_state_size": 96},
+    "kimi_linear": {"layer_types": ["linear_attention"], "mlp_layer_types": ["sparse"], "moe_intermediate_size": 224}
+    | {"linear_num_heads": 8, "linear_head_dim": 128, "num_experts_per_token": 4},
     "gemma4": {"head_dim": 96, "num_key_value_heads": 4, "intermediate_size": 384, "moe_intermediate_size": 144}
     | {
         "top_k_experts": 4,
