@@ -65,6 +65,14 @@ def test_the_log_gains_throughput_and_routing_and_wandb_gets_the_dashboards_name
     assert trainer.args.logging_nan_inf_filter
 
 
+def test_the_padding_of_packed_sequences_is_not_counted_as_throughput(folder):
+    settings = {"packing": True, "max_length": 40, "pad_to_multiple_of": 128, "per_device_train_batch_size": 64}
+    trainer = trainer_of(hf.from_pretrained(folder / "base"), folder, "sft", **settings)
+    trainer.train()
+    logged, tokens = trainer.state.log_history[0], sum(len(row) for row in trainer.train_dataset["input_ids"])
+    assert logged["tokens_per_s"] * logged["time/step_ms"] / 1000 == pytest.approx(tokens, rel=1e-3)
+
+
 def test_the_switch_turns_it_off_and_on_again(folder):
     model, shapes = hf.from_pretrained(folder / "base"), []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(len(args[0])))

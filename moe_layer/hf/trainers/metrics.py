@@ -1,14 +1,16 @@
 """The trainer's own metrics in `Trainer`'s log: throughput, routing and communication."""
 
 import sys
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from moe_layer.core.assignments import assigned
 from moe_layer.hf.fast.optimizing import head_holder_and_decoder, obstacle_to_optimizing
 from moe_layer.metrics import StepMeter, scalars
 from moe_layer.nn.balance import routing_stats
@@ -25,6 +27,12 @@ class MetricsCallback(TrainerCallback):
         self.records: list[dict[str, float]] = []  # of the steps since the last log
         self._until_next_step, self._until_end = ExitStack(), ExitStack()
         self.meter: StepMeter | None = None
+        self._labels: Tensor | None = None  # of the micro-batch in progress, if its collator has packed it
+
+    def counting(self, inputs: Any, *, is_own: bool) -> AbstractContextManager[None]:
+        """Surrounds a micro-batch. One that another rank has brought is counted there."""
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) and "cu_seq_lens_q" in inputs else None
+        return assigned([(self, "_labels", labels), (self, "meter", self.meter if is_own else None)])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self.close()
@@ -88,9 +96,11 @@ class MetricsCallback(TrainerCallback):
             for each in (kwargs.get("attention_mask"), kwargs.get("position_ids"))
         )
         if positions is None:
-            positions = (torch.ones(tokens.shape[:2], device=tokens.device) if mask is None else mask).long().cumsum(
-                1
-            ) - 1
+            real = torch.ones(tokens.shape[:2], device=tokens.device) if mask is None else mask
+            positions = real.long().cumsum(1) - 1
+        elif mask is None and self._labels is not None and self._labels.shape == positions.shape:
+            # TRL pads a packed sequence with one more document, which has no labels, and passes no mask.
+            mask = (self._labels.to(positions.device) != -100).flip(1).cumsum(1).flip(1) > 0
         self.meter.count_tokens(positions, mask)
 
 

@@ -68,7 +68,7 @@ class MoETrainer(ContextTrainer, FastTrainer, EngineTrainer):
         meter = self.moe_metrics.meter
 
         def run(batch: Any, is_own: bool) -> Tensor:
-            with assigned([] if is_own else [(self.moe_metrics, "meter", None)]):  # its own rank counts its tokens
+            with self.moe_metrics.counting(batch, is_own=is_own):
                 return self._balanced_step(model, batch, num_items_in_batch)
 
         with nullcontext() if meter is None else meter.phase("forward_backward"), self.checking_losses_early():
