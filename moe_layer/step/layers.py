@@ -15,22 +15,19 @@ from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.checks import require, require_one_of
 from moe_layer.core.storage import let_segments_grow
 from moe_layer.core.tracing import compiler_settings, tracing_errors
-from moe_layer.nn.adopted import load_counters
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.context import context_of
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.connect import prefer_fixed_dispatch
-from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.dispatch.slots import PeerNotCompiledError
 from moe_layer.parallel.dispatch.traffic import meter_of
 from moe_layer.parallel.fp32_unit import in_fp32_unit
 from moe_layer.parallel.groups import gather_with_block
 from moe_layer.parallel.placement import is_split
-from moe_layer.step.activations import LayerSizes
-from moe_layer.step.adapters import adapter_settings
 from moe_layer.step.agreement import agreement_of
+from moe_layer.step.block_parts import BlockParts
 from moe_layer.step.budget import Budget
 from moe_layer.step.compiling import compiled, compiled_part, hidden_of, shareable_arguments
 from moe_layer.step.fitting import Fitting
@@ -149,21 +146,12 @@ class Layers:
         self._is_prepared, model = True, self.model
         prefer_fixed_dispatch(model)
         self.agree, self._is_split = agreement_of(model), is_split(model)
-        self._experts = {block: [experts for _, experts in routed_experts(block)] for block in self.blocks}
-        self._exchanges = {
-            block: [each.dispatcher.exchange for each in stacks if isinstance(each.dispatcher, FixedDispatcher)]
-            for block, stacks in self._experts.items()
-        }
-        has_exchanges = any(self._exchanges.values()) or any(context_of(block) is not None for block in self.blocks)
+        self._block_parts = {block: BlockParts.of(block) for block in self.blocks}
+        self._exchanges = [exchange for parts in self._block_parts.values() for exchange in parts.exchanges]
+        has_exchanges = bool(self._exchanges) or any(context_of(block) is not None for block in self.blocks)
         self._talks_through_host = has_exchanges and dist.get_backend() == "gloo"
-        self._balanced = {
-            block: [router.state for _, router in load_counters(block) if router.config.has_aux_loss]
-            for block in self.blocks
-        }
-        self._adapters = {block: adapter_settings(block) for block in self.blocks}
         self._own_graphs = LayerGraphs(meter_of(model))
         self.graphs.append(self._own_graphs)
-        self._kinds = [LayerSizes.of(block) for block in self.blocks]
         self._stored = {parameter for block in self.blocks for parameter in block.parameters()}
         self._stored -= set(in_fp32_unit(model))  # which the model's forward may have gathered already
         self.waits_for_host = any(isinstance(each.dispatcher, AllToAllDispatcher) for _, each in routed_experts(model))
@@ -224,16 +212,17 @@ class Layers:
         current = self._pass
         assert current is not None
         level = (current.levels or self._begin(current, hidden_of(args, kwargs)))[layer]
-        settings = settings + self._adapters[layer]
+        parts = self._block_parts[layer]
+        settings = settings + parts.adapter_settings
         if current.compiled:
             try:
                 with assigned(settings):
                     return self._run_compiled(current, layer, level, args, kwargs)
             except tracing_errors() as error:
                 self._give_up_compiling(current, layer, error)
-        if current.unannounced_failure is not None and self._exchanges[layer]:
+        if current.unannounced_failure is not None and parts.exchanges:
             reason, current.unannounced_failure = current.unannounced_failure, None
-            self._exchanges[layer][0].require_all_uncompiled(reason)
+            parts.exchanges[0].require_all_uncompiled(reason)
         eager = functools.partial(self._run_eagerly, layer, settings + self._compiled_parts(current, layer), **kwargs)
         if repeats_whole_layers(level):
             return checkpoint(eager, *args, use_reentrant=False)
@@ -247,14 +236,14 @@ class Layers:
         self._adopt(statuses)
         alike = len({status.shape for status in statuses}) == 1
         recompute = self._fitting.recompute
-        levels = (recompute if trains else Recompute("none")).by_layer(self._kinds)
+        levels = (recompute if trains else Recompute("none")).by_layer(
+            [parts.sizes for parts in self._block_parts.values()]
+        )
         current.levels = dict(zip(self.blocks, levels, strict=True))
         # A compiled layer cannot pad its tokens to the other ranks' count.
-        current.compiled = self.compiles_whole and current.may_compile and (alike or not any(self._exchanges.values()))
+        current.compiled = self.compiles_whole and current.may_compile and (alike or not self._exchanges)
         current.checks_shapes = not alike or any(status.is_new for status in statuses)
-        skips = [
-            (one, "skips_shape_check", not current.checks_shapes) for each in self._exchanges.values() for one in each
-        ]
+        skips = [(exchange, "skips_shape_check", not current.checks_shapes) for exchange in self._exchanges]
         current.contexts.enter_context(assigned(skips))
         self._set_expert_recompute(current)
         if self._compiles:
@@ -300,7 +289,7 @@ class Layers:
             self.observer.message(f"On another rank, {failed[0]}")
 
     def _measures_memory(self, hidden: Tensor) -> bool:
-        return hidden.is_cuda and any(self._experts.values())
+        return hidden.is_cuda and any(parts.experts for parts in self._block_parts.values())
 
     def _has_room_for_graphs(self, recompute: Recompute, tokens: int, current: _Pass, share: float = 1.0) -> bool:
         """With no gradient, a layer keeps no more than it does at the highest level."""
@@ -318,7 +307,7 @@ class Layers:
         settings = [
             (experts, "recomputes", level != "none" and (current.compiled or not repeats_whole_layers(level)))
             for block, level in (current.levels or {}).items()
-            for experts in self._experts[block]
+            for experts in self._block_parts[block].experts
         ]
         current.contexts.enter_context(assigned(settings))
 
@@ -327,7 +316,7 @@ class Layers:
         function = compiled(selective_forward(level, self.forward), graphed=current.may_capture)
         if current.graphed is None:
             return function(layer, *args, **kwargs)
-        with current.graphed.layer(CallContext(axes, self._is_gathered, self._balanced[layer])):
+        with current.graphed.layer(CallContext(axes, self._is_gathered, self._block_parts[layer].balanced)):
             return function(layer, *args, **kwargs)
 
     def _compiled_parts(self, current: _Pass, layer: nn.Module) -> list[Assignment]:
@@ -343,7 +332,7 @@ class Layers:
     def _give_up_compiling(self, current: _Pass, layer: nn.Module, error: Exception) -> None:
         reason = first_line(getattr(error, "inner_exception", error))
         self._failure = f"{type(layer).__name__} does not compile whole, so the layers run eagerly: {reason}"
-        if any(self._exchanges.values()) and not current.checks_shapes:
+        if self._exchanges and not current.checks_shapes:
             raise StepError(f"{type(layer).__name__} no longer compiles ({reason})", "compile") from error
         self.observer.message(self._failure)
         current.compiled, current.unannounced_failure = False, reason
