@@ -5,12 +5,16 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 
 import moe_layer
 from moe_layer import Step, hf
+from moe_layer.cli import main
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.ops.logits import bf16_terms, router_logits
 from moe_layer.parallel import global_state_dict
+from moe_layer.parallel.fp32_unit import gather_for_method
+from moe_layer.train.data import DataConfig, load_tokenizer
 from tests.hf.architectures import installed, tiny
 from tests.hf.fast.test_layer_graphs import LENGTHS, batch_on, set_up
 from tests.hf.test_architectures import UNSUPPORTED, step
@@ -19,6 +23,7 @@ from tests.oracle import relative_error
 from tests.parallel.harness import deepspeed_config, needs_deepspeed
 from tests.ranks import run_ranks
 from tests.tiers import slow_but
+from tests.train.jobs import Job
 
 IN_BF16 = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
 WITH_MASTERS = IN_BF16 | {"dtype": torch.float32, "compute_dtype": torch.bfloat16}
@@ -101,6 +106,51 @@ def test_they_train_in_any_order_of_passes_and_are_saved_unrounded(tmp_path):
     want = run_ranks(trained_in_any_order, 2, tmp_path, exact)[0]
     saved = hf.from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close({key: saved[key] for key in want}, want, rtol=0, atol=1e-7)
+
+
+def generate_through_peft(folder):
+    def adapted():
+        config = LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+        model = get_peft_model(hf.from_pretrained(folder, **IN_BF16), config)
+        model.get_base_model().model.layers[1].mlp.gate.weight.requires_grad_()
+        model.get_base_model().model.norm.requires_grad_()
+        return model
+
+    gather_for_method(sharded := moe_layer.parallelize(adapted(), ep_size=2), "generate")
+    prompt = {"input_ids": batch()["input_ids"][:1], "max_new_tokens": 2, "do_sample": False}
+    assert sharded.generate(**prompt).equal(adapted().generate(**prompt))
+
+
+@pytest.mark.slow
+def test_another_method_than_forward_gathers_them(tmp_path):
+    publish("ernie4_5_moe", tmp_path, num_hidden_layers=2)
+    run_ranks(generate_through_peft, 2, tmp_path)
+
+
+JOBS = {
+    "adamw": ("parallel.rebalance_every=1", "train.reduce_once=true", 'train.samples=["a"]', "train.eval_every=2"),
+    "muon": ("optimizer.name=muon", "optimizer.precision=lean", "optimizer.offload=true", "train.recompute=all"),
+    "frozen routers": ('train.freeze=["routers"]',),
+    "adapted routers": ("lora.rank=2", 'lora.modules=["router"]'),
+    "split sequences": ("parallel.cp=2",),
+    "deepspeed": ("engine=deepspeed", "parallel.rebalance_every=1"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_job_in_bf16_trains_resumes_and_exports_them(kind, tmp_path):
+    exact = publish("glm4_moe", tmp_path / "base", num_hidden_layers=2, vocab_size=264)
+    load_tokenizer(DataConfig(tokenizer="bytes")).save_pretrained(tmp_path / "base")
+    settings = ("train.precision=bf16", "parallel.ep=2", "optimizer.lr=1e-6", *JOBS[kind])
+    jobs = [Job(tmp_path / name, *settings, model=[f"model={tmp_path / 'base'}"]) for name in ("whole", "parts")]
+    for job, steps in ((jobs[0], 3), (jobs[1], 1), (jobs[1], 3)):
+        job.run(f"train.steps={steps}", ranks=2)
+    assert jobs[1].metric("loss") == pytest.approx(jobs[0].metric("loss"), rel=1e-3)
+    assert main(["export", str(jobs[1].folder), str(tmp_path / "out")]) == 0
+    saved = hf.from_pretrained(tmp_path / "out", **IN_BF16).state_dict()
+    for key, values in exact.items():  # bf16 would round them by 1e-4
+        assert (0 < (saved[key] - values).abs().max() < 1e-5) != (kind == "frozen routers" and saved[key].equal(values))
 
 
 def replayed_steps(folder, exact, device, is_steady):

@@ -35,7 +35,8 @@ def train(model, folder, resume=None, *, steps=1, **settings):
     settings = {"learning_rate": 1e-4, "save_steps": 1, "lr_scheduler_type": "constant", "logging_steps": 1} | settings
     attributes = {key: settings.pop(key) for key in list(settings) if key.startswith("moe_")}
     args = TrainingArguments(str(folder), max_steps=steps, use_cpu=True, report_to=[], disable_tqdm=True, **settings)
-    trainer = Trainer(model, args, train_dataset=[{"input_ids": row, "labels": row} for row in batch(16)["input_ids"]])
+    rows = [{"input_ids": row, "labels": row} for row in batch(16)["input_ids"]]
+    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows[:2])
     vars(trainer).update(attributes)
     trainer.train(resume and str(resume))
     return trainer
@@ -119,6 +120,7 @@ def reloaded(kind, folder, base):
 def test_every_way_of_saving_gives_back_what_trained(kind, tmp_path):
     family, dtype, ranks, _ = KINDS[kind]
     build(family).to(getattr(torch, dtype)).save_pretrained(tmp_path / "base")
+    (tmp_path / "base/LICENSE").write_text("free")
     before, after, refused = run_ranks(train_and_save_every_way, ranks, kind, tmp_path)[0]
     assert relative_error(before, after) > 1e-4
 
@@ -134,6 +136,7 @@ def test_every_way_of_saving_gives_back_what_trained(kind, tmp_path):
         "trainer/checkpoint-1",
     } - refused.keys():
         assert relative_error(logits(reloaded(kind, tmp_path / way, tmp_path / "base")), after) < 2e-5, way
+        assert any((tmp_path / way / name).exists() for name in ("LICENSE", "adapter_config.json")), way
         if kind in ONLY_WE_RUN:
             with pytest.raises(ValueError, match="moe_layer"):
                 AutoModelForCausalLM.from_pretrained(tmp_path / way)
@@ -271,6 +274,10 @@ def test_the_files_of_the_base_outlive_the_checkpoint_that_a_run_was_loaded_from
     train(hf.from_pretrained(first), tmp_path / "run", first, steps=3, save_total_limit=1).save_model()
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-3"]
     assert (tmp_path / "run/LICENSE").read_text() == "free"
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1, "greater_is_better": True}
+    last = tmp_path / "run/checkpoint-3"
+    train(hf.from_pretrained(last), tmp_path / "run", last, steps=6, save_total_limit=1, **best).save_model(tmp_path)
+    assert (tmp_path / "LICENSE").read_text() == "free"
 
 
 def test_a_state_dict_that_another_library_has_gathered_is_what_is_saved(tmp_path):

@@ -1,6 +1,7 @@
 """Which published checkpoint a model's weights came from. Its exports take from there what training did not change."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,19 @@ def origin_of(model: Any) -> Origin | None:
     return _named_origin(model) if was_loaded(model) else None
 
 
+@contextmanager
+def _reading(base: Origin) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise MissingBaseError(f"its base, {base}, cannot be read ({error})") from error
+
+
+def folder_of_base(origin: Origin) -> Path:
+    with _reading(origin):
+        return snapshot_of(origin).folder
+
+
 def folder_of_tokenizer(model: PreTrainedModel) -> Path | None:
     """Where the model's config came from. An upcycled model has no base, and still has the dense model's tokenizer."""
     if (origin := origin_of(model) or (_named_origin(model) if model.name_or_path else None)) is None:
@@ -70,10 +84,8 @@ class Base:
         """None also for a model with a head for another task, of which the checkpoint says nothing."""
         if (origin := origin_of(model)) is None:
             return None
-        try:
+        with _reading(origin):
             base = cls(snapshot_of(origin), model)
-        except (OSError, ValueError) as error:
-            raise MissingBaseError(f"its base, {origin}, cannot be read ({error})") from error
         is_its_language_model = bool(base.prefixes) and model.get_output_embeddings() is not None
         return base if is_its_language_model or isinstance(model, type(base.whole)) else None
 

@@ -23,7 +23,7 @@ from moe_layer.hf.weights.export.layout import Layout
 from moe_layer.hf.weights.export.merging import breaks_a_tie
 from moe_layer.hf.weights.export.tokenizer_files import write_tokenizer
 from moe_layer.hf.weights.native import native_config, placed_by_hand
-from moe_layer.hf.weights.origin import Base, MissingBaseError, folder_of_tokenizer
+from moe_layer.hf.weights.origin import Base, MissingBaseError, folder_of_base, folder_of_tokenizer, origin_of
 from moe_layer.hf.weights.skeleton import stock_twin, untie
 from moe_layer.hf.weights.stored.configs import CannotHoldError, changed_config, write_generation_config, write_json
 from moe_layer.hf.weights.stored.other_files import copy_other_files
@@ -82,8 +82,21 @@ class Export:
                 remedy = "model.save_pretrained (--own-layout) keeps it as it is, in moe_layer's own layout"
                 raise CannotHoldError(f"{error}. {remedy}") from None
             self.base, self.obstacle, entries = None, str(error), self._plan_native(tensors, dtype)
+        self._other_files = self._find_other_files()
         self.trained = [entry for entry in entries if not entry.is_carried]
         self.files = split_into_files(entries, max_shard_size)
+
+    def _find_other_files(self) -> Path | None:
+        """A model in our own layout, or with a head for another task, takes no tensor from its base, but its files."""
+        if self.base is not None:
+            return self.base.folder
+        if self.missing_base or (origin := origin_of(self.model)) is None:
+            return None
+        try:
+            return folder_of_base(origin)
+        except MissingBaseError as error:
+            self.missing_base = str(error)
+            return None
 
     def _plan(
         self, tensors: dict[str, Tensor], dtype: torch.dtype | None, drop: Collection[str], fits: Fits
@@ -150,8 +163,9 @@ class Export:
         """
         model, base = self.model, self.base
         with replacing_model(folder, alone=alone) as partial:
-            if base is not None:
-                copy_other_files(base.folder, set(base.files.tensors.file_of.values()), partial)
+            if self._other_files is not None:
+                weight_files = set() if base is None else set(base.files.tensors.file_of.values())
+                copy_other_files(self._other_files, weight_files, partial)
             write_json(partial / CONFIG_NAME, self.config)
             if model.can_generate():
                 implied = None if base is None else GenerationConfig.from_model_config(copy.deepcopy(base.config))
