@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from torch.distributed.tensor import DTensor
 
 import moe_layer
 from moe_layer import Step, hf
@@ -14,6 +15,7 @@ from moe_layer.nn.blocks import find_blocks
 from moe_layer.ops.logits import bf16_terms, router_logits
 from moe_layer.parallel import global_state_dict
 from moe_layer.parallel.fp32_unit import gather_for_method
+from moe_layer.step.layers import layers_of
 from moe_layer.train.data import DataConfig, load_tokenizer
 from tests.hf.architectures import installed, tiny
 from tests.hf.fast.test_layer_graphs import LENGTHS, batch_on, set_up
@@ -177,6 +179,8 @@ def replayed_steps(folder, exact, device, is_steady):
             model.zero_grad()
     passes.release()
     assert "replay" in machine.events
+    # FSDP2 frees a gathered copy, and a graph must not read it in place, although the allocator may hide that.
+    assert all(isinstance(each, DTensor) for each in layers_of(fast)._stored if each.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +234,8 @@ ZERO = {
 
 
 @needs_deepspeed
-@pytest.mark.parametrize("zero", slow_but(ZERO, "stage 2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", ZERO)
 def test_deepspeed_trains_and_resumes_them_unrounded(zero, tmp_path):
     exact = publish("ernie4_5_moe", tmp_path, num_hidden_layers=2)
     run_ranks(under_deepspeed, 2, tmp_path, exact, ZERO[zero] | {"bf16": {"enabled": True}, "gradient_clipping": 0})
