@@ -122,6 +122,21 @@ def test_json_rows_may_cross_the_buffers_end_anywhere(tmp_path, monkeypatch, nam
         read(saved(tmp_path / name, JSON_LINES + '{"text": "open\n' + JSON_LINES))
 
 
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("a.jsonl", '{"text": "a", "text": "%s"}'),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "content": "%s"}]}'),
+        ("a.csv", 'messages\n"[{""role"": ""assistant"", ""content"": ""a"", ""content"": ""%s""}]"'),
+        ("a.csv", "text,source,source,,\nwords,a,%s,1,2"),
+    ],
+)
+def test_a_name_that_stands_twice_must_have_one_value(tmp_path, name, template):
+    assert len(read(saved(tmp_path / name, template % "a"))) == 1
+    with pytest.raises(DataError, match=r"line \d: '\w+' stands twice"):
+        read(saved(tmp_path / name, template % "b"))
+
+
 CONVERSATIONS = {
     "a.jsonl": json.dumps({"messages": CHAT, "text": "rendered"}),
     "bare.jsonl": json.dumps(CHAT),

@@ -9,6 +9,7 @@ from moe_layer.train.data.config import DataConfig, DataError
 from moe_layer.train.data.reading.columns import find_column, require_column
 from moe_layer.train.data.reading.documents import LeftOut
 from moe_layer.train.data.reading.input_file import LONGEST_ROW, InputFile
+from moe_layer.train.data.reading.values import RepeatedNameError, fields_of
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # with one column, a line is one cell: commas are not quoted where the separator is ";"
@@ -62,7 +63,14 @@ def csv_rows(file: InputFile, config: DataConfig) -> Iterator[tuple[Any, str]]:
                     f"{where}: the row has {len(cells)} cells and the header {len(header)}; "
                     f"text that holds {separator!r} or a line break must be in double quotes"
                 )
-            yield dict(zip(header, cells, strict=False)), where
+            yield _row_of(header, cells, where), where
+
+
+def _row_of(header: list[str], cells: list[str], where: str) -> dict[str, str]:
+    try:
+        return fields_of(list(zip(header, cells, strict=False)))
+    except RepeatedNameError as error:
+        raise error.at(where) from None
 
 
 def _find_header(top: list[str], file: InputFile, column: str | None) -> tuple[int, str]:

@@ -11,10 +11,11 @@ from typing import Any
 from moe_layer.train.data.config import DataError
 from moe_layer.train.data.reading.columns import find_column
 from moe_layer.train.data.reading.input_file import LONGEST_ROW, InputFile
+from moe_layer.train.data.reading.values import RepeatedNameError, fields_of
 
 _BLOCK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # joined files have a byte-order mark inside, and DOS ends one with Ctrl-Z
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(object_pairs_hook=fields_of)
 
 
 def json_rows(file: InputFile) -> Iterator[tuple[Any, int]]:
@@ -56,6 +57,8 @@ class _Scanner:
                 cut_short = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
                 if not (cut_short and self._read_more()):
                     raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
+            except RepeatedNameError as error:
+                raise error.at(f"{self._file.path}, line {self.line}") from None
             except RecursionError:
                 raise self._broken("Nested too deeply") from None
             else:

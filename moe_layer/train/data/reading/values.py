@@ -9,6 +9,22 @@ from moe_layer.train.data.config import DataError
 DEEPEST = 64  # lists and objects inside one another
 
 
+class RepeatedNameError(Exception):
+    """Its argument is the name."""
+
+    def at(self, where: str) -> DataError:
+        return DataError(f"{where}: {self.args[0]!r} stands twice, with different values; keep one")
+
+
+def fields_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`dict` alone would keep the last of a name's values, and lose the others in silence."""
+    fields = dict(pairs)
+    for name, value in pairs if len(fields) < len(pairs) else ():
+        if name.strip() and fields[name] is not value and fields[name] != value:
+            raise RepeatedNameError(name)
+    return fields
+
+
 def plain_name(name: object) -> str:
     return str(name).strip(" \t\xa0\ufeff").casefold()
 
@@ -21,9 +37,11 @@ def filled_fields(row: Mapping[str, Any]) -> dict[str, Any]:
 def parsed(value: Any, where: str, name: str) -> Any:
     """Where a list or an object is due, JSON text may stand for it, as in a CSV cell."""
     try:
-        return shallow(json.loads(value) if isinstance(value, str) else value, where)
+        return shallow(json.loads(value, object_pairs_hook=fields_of) if isinstance(value, str) else value, where)
     except json.JSONDecodeError as error:
         raise DataError(f"{where}: {name} must hold JSON ({error.msg}), got {value!r:.60}") from None
+    except RepeatedNameError as error:
+        raise error.at(where) from None
     except RecursionError:
         raise _too_deep(where) from None
 
