@@ -75,15 +75,16 @@ def gemms_of(problem: Problem, device: torch.device, run: Run) -> dict[str, Gemm
     weights, ids = torch.empty(T, E, device=device).uniform_().topk(K)
     r, ids = problem.rank, ids.contiguous()
 
-    def projection(outputs: int, inputs: int) -> Projection:
+    def projection(outputs: int, inputs: int, interleaved: bool = False) -> Projection:
         weight, bias = matrices(outputs, inputs), random(E, outputs) if problem.bias else None
         a, b = (random(E, r, inputs), random(E, outputs, r)) if r else (None, None)
-        fp8, fp8_transposed = quantise_matrices(weight) if problem.fp8 else (None, None)
+        fp8, fp8_transposed = quantise_matrices(weight, problem.dtype, interleaved) if problem.fp8 else (None, None)
         grad = GradDestination(torch.zeros_like(weight, dtype=torch.float32)) if problem.accumulates else None
         return Projection(Weight(weight), bias, a, b, fp8, fp8_transposed, grad)
 
     options = ExpertOptions(*problem.activation, problem.pre_mul, "", T * K, 0 if problem.recomputes else T * K)
-    call = ExpertsCall(random(T, H), ids, weights, ExpertWeights(projection(width, H), projection(H, I)), options)
+    experts = ExpertWeights(projection(width, H, problem.activation.interleaved), projection(H, I))
+    call = ExpertsCall(random(T, H), ids, weights, experts, options)
     step = ExpertsPass(call, sort_pairs(ids, E, T * K), record)
     _, hidden = step.forward()
     step.backward(hidden, random(T, H), {"x", "routing_weights", *(Adapter._fields if r else ("up", "down"))})

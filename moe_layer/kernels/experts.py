@@ -155,7 +155,8 @@ class ExpertsPass:
         a = dy.new_empty(R, self.I) if wanted & {"down", "down_a", "down_b"} else None
         parts = self.routing_weights.new_empty(R, scale_parts(self.I)) if "routing_weights" in wanted else None
         extras = Extras(pair_of_row, None, self.up.bias, pair_of_row, self.routing_weights, None, parts)
-        gemm = self._gemm("dh", "activation_grad", quantise_rows(dy) if self.fp8 else dy, extras, a, tail)
+        rows = quantise_rows(dy, None, self.permutation.row_of_pair if self.remote else None) if self.fp8 else dy
+        gemm = self._gemm("dh", "activation_grad", rows, extras, a, tail)
         for hidden, groups in saved:
             part = gemm._replace(groups=groups, hidden=dh, extras=gemm.extras._replace(saved=hidden))
             self._project(part, self.down, transposed=True)
@@ -172,7 +173,9 @@ class ExpertsPass:
         """What forward multiplied: in FP8 the rounded tokens, which are all that arrives from another rank."""
         if not self.fp8:
             return self.x
-        return round_rows(self.x) if self.fp8_x is None else dequantise_rows(self.fp8_x, self.x.dtype)
+        if self.fp8_x is None:
+            return round_rows(self.x)
+        return dequantise_rows(self.fp8_x, self.x.dtype, self.permutation.row_of_pair)
 
     def _weight_grads(
         self, name: str, projection: Projection, inputs: _Rows, grad: _Rows, tail: Tail | None, wanted: Set[str]

@@ -1,5 +1,7 @@
 """Rows and weights to FP8, in one pass each. `moe_layer.ops.fp8` is the plain-torch twin."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,60 +13,74 @@ from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch
 
 BLOCK = tl.constexpr(types.FP8_BLOCK)
 _LARGEST = tl.constexpr(types.FP8_LARGEST)
-_BLOCKS_A_PROGRAM = 32
+_BLOCKS_A_PROGRAM = tl.constexpr(32)
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 def empty_rows(like: Tensor, rows: int, width: int) -> Fp8:
     values = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    return Fp8(values, like.new_empty(rows, width // types.FP8_BLOCK, dtype=torch.float32))
+    return Fp8(values, like.new_empty(rows, _blocks_in(width), dtype=torch.float32))
 
 
-def quantise_rows(rows: Tensor, live_rows: Tensor | None = None) -> Fp8:
-    """`live_rows` is a number on the device. The rows from there on are neither read nor written."""
+def quantise_rows(rows: Tensor, live_rows: Tensor | None = None, row_of_pair: Tensor | None = None) -> Fp8:
+    """Rows that no GEMM will read are neither read nor written, if one of two arguments names them.
+
+    Args:
+        live_rows: a number on the device, from which on all rows are dead.
+        row_of_pair: for rows that are tokens, of which those that have no pair are dead.
+    """
     result = empty_rows(rows, *rows.shape)
-    _launch_on_rows(rows, *result, live_rows)
+    _launch_on_blocks(moe_quantise_rows, rows, row_of_pair, rows.contiguous(), *result, live_rows)
     return result
 
 
 def round_rows(rows: Tensor) -> Tensor:
     """The values that `quantise_rows` stands for, in the dtype of `rows`."""
     rounded = rows.new_empty(rows.shape)
-    _launch_on_rows(rows, rounded, None, None)
+    _launch_on_blocks(moe_quantise_rows, rows, None, rows.contiguous(), rounded, None, None)
     return rounded
 
 
-def dequantise_rows(rows: Fp8, dtype: torch.dtype) -> Tensor:
-    out, blocks = torch.empty_like(rows.values, dtype=dtype), rows.scales.numel()
-    launch(moe_dequantise_rows, (cdiv(blocks, _BLOCKS_A_PROGRAM),), out.device, *rows, out, blocks, _BLOCKS_A_PROGRAM)
+def dequantise_rows(rows: Fp8, dtype: torch.dtype, row_of_pair: Tensor | None = None) -> Tensor:
+    """With `row_of_pair`, tokens that have no pair are neither read nor written."""
+    out = torch.empty_like(rows.values, dtype=dtype)
+    _launch_on_blocks(moe_dequantise_rows, out, row_of_pair, *rows, out)
     return out
 
 
-def _launch_on_rows(rows: Tensor, values: Tensor, scales: Tensor | None, live_rows: Tensor | None) -> None:
-    blocks, across = rows.numel() // types.FP8_BLOCK, 1 if live_rows is None else rows.shape[1] // types.FP8_BLOCK
-    arguments = rows.contiguous(), values, scales, live_rows, blocks, across, _BLOCKS_A_PROGRAM
-    launch(moe_quantise_rows, (cdiv(blocks, _BLOCKS_A_PROGRAM),), rows.device, *arguments)
+def _launch_on_blocks(kernel: Any, like: Tensor, row_of_pair: Tensor | None, *tensors: Tensor | None) -> None:
+    (rows, width), top_k = like.shape, 1 if row_of_pair is None else row_of_pair.shape[1]
+    blocks = rows * _blocks_in(width)
+    launch(kernel, (cdiv(blocks, _BLOCKS_A_PROGRAM.value),), like.device, *tensors, row_of_pair, blocks, width, top_k)
 
 
-def quantise_matrices(matrices: Tensor) -> tuple[Fp8, Fp8]:
-    values, scales, transposed_values, transposed_scales = _quantise_matrices(matrices.detach())
+def _blocks_in(size: int) -> int:
+    return (size + types.FP8_BLOCK - 1) // types.FP8_BLOCK
+
+
+def quantise_matrices(matrices: Tensor, dtype: torch.dtype, interleaved: bool = False) -> tuple[Fp8, Fp8]:
+    """Master weights are rounded to `dtype` on the way, so they give what a copy in that dtype would."""
+    values, scales, transposed_values, transposed_scales = _quantise_matrices(matrices.detach(), dtype, interleaved)
     return Fp8(values, scales), Fp8(transposed_values, transposed_scales)
 
 
-@kernel_op("quantise_matrices")
-def _quantise_matrices(matrices: Tensor) -> list[Tensor]:
+def launch_on_matrices(matrices: Tensor, dtype: torch.dtype, interleaved: bool) -> list[Tensor]:
     results, (_, M, N) = _empty_matrices(matrices), matrices.shape
-    grid = (results[1].numel(),)
-    launch(moe_quantise_weights, grid, matrices.device, matrices, *results, M, N, *matrices.stride(), num_warps=8)
+    arguments = matrices, *results, M, N, *matrices.stride(), _DTYPES[dtype], interleaved
+    launch(moe_quantise_weights, (results[1].numel(),), matrices.device, *arguments, num_warps=8)
     return results
 
 
-@_quantise_matrices.register_fake
 def _empty_matrices(matrices: Tensor) -> list[Tensor]:
     (E, M, N), results = matrices.shape, []
     for rows, columns in ((M, N), (N, M)):
         results.append(matrices.new_empty(E, rows, columns, dtype=torch.float8_e4m3fn))
-        results.append(matrices.new_empty(E, rows // types.FP8_BLOCK, columns // types.FP8_BLOCK, dtype=torch.float32))
+        results.append(matrices.new_empty(E, _blocks_in(rows), _blocks_in(columns), dtype=torch.float32))
     return results
+
+
+_quantise_matrices = kernel_op("quantise_matrices")(launch_on_matrices)
+_quantise_matrices.register_fake(lambda matrices, *_: _empty_matrices(matrices))
 
 
 @triton.jit
@@ -75,31 +91,42 @@ def scale_for(largest):
 
 
 @triton.jit
-def _my_blocks(blocks, COUNT: tl.constexpr):
-    block = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)[:, None]
-    return block, block * BLOCK + tl.arange(0, BLOCK)[None, :], block < blocks
+def _my_blocks(row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
+    """This program's blocks and their elements, each with its mask. The last block of a row may be short."""
+    ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    block = tl.program_id(0).to(tl.int64) * _BLOCKS_A_PROGRAM + tl.arange(0, _BLOCKS_A_PROGRAM)[:, None]
+    elements, live = block * BLOCK + tl.arange(0, BLOCK)[None, :], block < blocks
+    if row_of_pair is not None:
+        slots = tl.arange(0, triton.next_power_of_2(K))[None, :]
+        rows = tl.load(row_of_pair + block // ACROSS * K + slots, live & (slots < K), -1)
+        live = tl.max(rows, 1, keep_dims=True) >= 0
+    inside = live
+    if ACROSS * BLOCK > WIDTH:
+        column = (block % ACROSS).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        elements, inside = block // ACROSS * WIDTH + column, live & (column < WIDTH)
+    return block, live, elements, inside
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def moe_quantise_rows(rows, values, scales, live_rows, blocks, ACROSS: tl.constexpr, COUNT: tl.constexpr):
+def moe_quantise_rows(rows, values, scales, live_rows, row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
     if live_rows is not None:
-        blocks = tl.load(live_rows).to(tl.int64) * ACROSS
-    if tl.program_id(0).to(tl.int64) * COUNT < blocks:
-        block, elements, live = _my_blocks(blocks, COUNT)
-        wide = tl.load(rows + elements, live, 0.0).to(tl.float32)
+        blocks = tl.load(live_rows).to(tl.int64) * ((WIDTH + BLOCK - 1) // BLOCK)
+    if tl.program_id(0).to(tl.int64) * _BLOCKS_A_PROGRAM < blocks:
+        block, live, elements, inside = _my_blocks(row_of_pair, blocks, WIDTH, K)
+        wide = tl.load(rows + elements, inside, 0.0).to(tl.float32)
         scale, inverse = scale_for(tl.max(tl.abs(wide), 1, keep_dims=True))
         narrow = (wide * inverse).to(tl.float8e4nv)
         if scales is None:
-            tl.store(values + elements, narrow.to(tl.float32) * scale, live)
+            tl.store(values + elements, narrow.to(tl.float32) * scale, inside)
         else:
-            tl.store(values + elements, narrow, live)
+            tl.store(values + elements, narrow, inside)
             tl.store(scales + block, scale, live)
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def moe_dequantise_rows(values, scales, out, blocks, COUNT: tl.constexpr):
-    block, elements, live = _my_blocks(blocks, COUNT)
-    tl.store(out + elements, tl.load(values + elements, live).to(tl.float32) * tl.load(scales + block, live), live)
+def moe_dequantise_rows(values, scales, out, row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
+    block, live, elements, inside = _my_blocks(row_of_pair, blocks, WIDTH, K)
+    tl.store(out + elements, tl.load(values + elements, inside).to(tl.float32) * tl.load(scales + block, live), inside)
 
 
 @triton.jit
@@ -114,16 +141,21 @@ def moe_quantise_weights(
     EXPERT_STRIDE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
-    DOWN: tl.constexpr = M // BLOCK
-    ACROSS: tl.constexpr = N // BLOCK
+    DOWN: tl.constexpr = (M + BLOCK - 1) // BLOCK
+    ACROSS: tl.constexpr = (N + BLOCK - 1) // BLOCK
     square = tl.program_id(0).to(tl.int64)
     expert, m, n = square // (DOWN * ACROSS), square // ACROSS % DOWN, square % ACROSS
     row, column = m * BLOCK + tl.arange(0, BLOCK)[:, None], n * BLOCK + tl.arange(0, BLOCK)[None, :]
-    wide = tl.load(matrices + expert * EXPERT_STRIDE + row * ROW_STRIDE + column * COLUMN_STRIDE).to(tl.float32)
+    sources = matrices + expert * EXPERT_STRIDE + row * ROW_STRIDE + column * COLUMN_STRIDE
+    inside = None if DOWN * BLOCK == M and ACROSS * BLOCK == N else (row < M) & (column < N)
+    wide = (tl.load(sources) if inside is None else tl.load(sources, inside, 0.0)).to(DTYPE).to(tl.float32)
     scale, inverse = scale_for(tl.max(tl.abs(wide)))
     narrow = (wide * inverse).to(tl.float8e4nv)
-    tl.store(values + (expert * M + row) * N + column, narrow)
-    tl.store(transposed_values + (expert * N + column) * M + row, narrow)
+    place = m * BLOCK + row % 2 * (BLOCK // 2) + row % BLOCK // 2 if INTERLEAVED else row
+    tl.store(values + (expert * M + place) * N + column, narrow, inside)
+    tl.store(transposed_values + (expert * N + column) * M + row, narrow, inside)
     tl.store(scales + square, scale)
     tl.store(transposed_scales + (expert * ACROSS + n) * DOWN + m, scale)

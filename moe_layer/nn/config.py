@@ -57,9 +57,7 @@ class MoEConfig:
             expected = f"False for {self.activation}, which has no gate"
             require(Activation(self.activation).gated, "interleaved", expected, True)
         if self.fp8:
-            require_fp8_fits(
-                self.hidden_size, self.intermediate_size, biased=self.expert_bias, interleaved=self.interleaved
-            )
+            require_fp8_fits(self.hidden_size, self.intermediate_size)
         if self.shared_expert_gate:
             require(self.shared_intermediate_size > 0, "shared_intermediate_size", "positive for a gate to scale", 0)
         if self.top_k == 1 and self.weights_sum_to_one:

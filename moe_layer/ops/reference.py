@@ -16,7 +16,6 @@ from moe_layer.core.types import (
     PLAIN,
     Activation,
     ExpertsCall,
-    ExpertWeights,
     Permutation,
     Projection,
 )
@@ -30,9 +29,9 @@ def fused_experts(call: ExpertsCall) -> Tensor:
     x, expert_ids, weights, experts, options = call
     activation, pre_mul = options.activation, options.pre_mul
     permutation = sort_pairs(expert_ids, experts.up.weight.shape[0], options.rows)
-    if experts.in_fp8:
-        return _fp8_experts(x.to(weights.dtype), experts, weights, permutation, activation, pre_mul).to(x.dtype)
     offsets, expert_of_row = permutation.offsets, _take(expert_ids.flatten(), permutation.pair_of_row)
+    if experts.in_fp8:
+        return _fp8_experts(call, permutation, expert_of_row).to(x.dtype)
 
     def project(rows: Tensor, projection: Projection, scale: Tensor | None = None) -> Tensor:
         weight = projection.weight
@@ -44,7 +43,7 @@ def fused_experts(call: ExpertsCall) -> Tensor:
             out = out + _ragged_matmul(_ragged_matmul(rows, projection.lora_a, offsets), projection.lora_b, offsets)
         if scale is not None:
             out = out * scale[:, None]
-        return out if projection.bias is None else out + projection.bias.to(out.dtype).index_select(0, expert_of_row)
+        return _with_bias(out, projection, expert_of_row)
 
     scale = _take(weights.flatten(), permutation.pair_of_row) if pre_mul else None
     h = project(permute(x, permutation), experts.up, scale)
@@ -52,19 +51,27 @@ def fused_experts(call: ExpertsCall) -> Tensor:
     return unpermute(y, permutation, None if pre_mul else weights).to(x.dtype)
 
 
-def _fp8_experts(
-    x: Tensor, experts: ExpertWeights, weights: Tensor, permutation: Permutation, activation: Activation, pre_mul: bool
-) -> Tensor:
+def _with_bias(rows: Tensor, projection: Projection, expert_of_row: Tensor, scale: Tensor | None = None) -> Tensor:
+    if projection.bias is None:
+        return rows
+    bias = projection.bias.to(rows.dtype).index_select(0, expert_of_row)
+    return rows + (bias if scale is None else bias * scale)
+
+
+def _fp8_experts(call: ExpertsCall, permutation: Permutation, expert_of_row: Tensor) -> Tensor:
     """Rounds to FP8 where the kernels do. They weight a row after rounding it, and before its gradient is rounded."""
-    scale, offsets = _take(weights.flatten(), permutation.pair_of_row)[:, None], permutation.offsets
-    up, down = (dequantise_matrices(each.fp8, x.dtype) for each in experts if each.fp8 is not None)
-    rows = permute(x, permutation)
+    x, _, weights, experts, options = call
+    pre_mul, offsets = options.pre_mul, permutation.offsets
+    scale = _take(weights.flatten(), permutation.pair_of_row)[:, None]
+    copies = (each.fp8_transposed for each in experts)  # the other copy may have its rows in another order
+    up, down = (dequantise_matrices(copy, weights.dtype).mT for copy in copies if copy is not None)
+    rows = permute(x.to(weights.dtype), permutation)
     rounded = round_rows(rows)
     h = _Fp8Gemm.apply(rows, experts.up.weight.data, rounded, rounded.detach(), up, offsets)
-    a = activate(h * scale if pre_mul else h, activation)
+    a = activate(_with_bias(h * scale if pre_mul else h, experts.up, expert_of_row), options.activation)
     a, rounded = (a, round_rows(a)) if pre_mul else (a * scale, round_rows(a) * scale.detach())
     y = _Fp8Gemm.apply(a, experts.down.weight.data, rounded, a.detach(), down, offsets)
-    return unpermute(y, permutation, None)
+    return unpermute(_with_bias(y, experts.down, expert_of_row, None if pre_mul else scale), permutation, None)
 
 
 class _Fp8Gemm(torch.autograd.Function):

@@ -84,13 +84,13 @@ class StoredExperts:
         up, down = experts
         require(up.lora_a is None, "adapter", "None with fp8", "an Adapter")
         require(up.weight.format == PLAIN, "fp8", "False for experts that are quantised already", True)
-        biased = up.bias is not None or down.bias is not None
-        require_fp8_fits(*down.weight.shape[1:], biased=biased, interleaved=self.activation.interleaved)
-        quantise = functools.partial(fp8_copies, experts, dtype, implementation_of(backend).quantise_matrices)
+        require_fp8_fits(*down.weight.shape[1:])
+        quantise_matrices = implementation_of(backend).quantise_matrices
+        quantise = functools.partial(fp8_copies, experts, dtype, self.activation.interleaved, quantise_matrices)
         up_copies, down_copies = self.fp8.get(quantise) if isinstance(self.fp8, WeightCache) else quantise()
         return ExpertWeights(
-            Projection(up.weight, None, None, None, up_copies[0], up_copies[1], up.grad),
-            Projection(down.weight, None, None, None, down_copies[0], down_copies[1], down.grad),
+            Projection(up.weight, up.bias, None, None, up_copies[0], up_copies[1], up.grad),
+            Projection(down.weight, down.bias, None, None, down_copies[0], down_copies[1], down.grad),
         )
 
 

@@ -94,7 +94,7 @@ def whole_parameter(parameter: Tensor) -> Tensor:
 
 
 def can_be_halved(experts: Any) -> bool:
-    """FP8 weights are rounded from the fp32 ones."""
+    """FP8 experts are never cast: their copies are quantised straight from the fp32 weights."""
     return adds_in_place(experts) and experts.placement.dtype == torch.bfloat16 and not experts.config.fp8
 
 

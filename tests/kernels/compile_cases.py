@@ -1,13 +1,14 @@
 """Compiles the kernels for GPUs that are not here. Runs in a process of its own, where the interpreter is off."""
 
 import functools
+import re
 import sys
 
 import torch
 
 from moe_layer.bench.tile_search import Problem, gemms_of
 from moe_layer.core.types import Activation, ChoiceRule
-from moe_layer.kernels import adamw, muon, remainders, router, rows
+from moe_layer.kernels import adamw, muon, quantise, remainders, router, rows
 from moe_layer.kernels.gemm import runner
 from moe_layer.kernels.gemm.tiles import default_tile
 from moe_layer.kernels.gemm.tuning_space import is_legal
@@ -33,7 +34,13 @@ PROBLEMS = {
         4096, 2880, 2880, 4, 4, activation=Activation("clamped_swiglu", 7.0, True), transposed=True, accumulates=True
     ),
     "fp8": Problem(16384, 2048, 768, 128, 8, fp8=True),
+    "fp8-recomputed": Problem(4096, 2048, 768, 16, 8, fp8=True, recomputes=True),
     "fp8-llama4": Problem(8192, 5120, 8192, 16, 1, pre_mul=True, transposed=True, fp8=True),
+    "fp8-gpt-oss": Problem(
+        4096, 2880, 2880, 4, 4, torch.bfloat16, Activation("clamped_swiglu", 7.0, True), False, True, True, fp8=True
+    ),
+    "fp8-gemma4": Problem(4096, 2816, 704, 16, 8, activation=Activation("geglu_tanh"), fp8=True),
+    "fp8-nemotron": Problem(4096, 2688, 1856, 16, 6, activation=Activation("relu2"), fp8=True),
     "float32": Problem(4096, 1024, 512, 8, 2, torch.float32, Activation("geglu")),
 }
 
@@ -79,10 +86,33 @@ def other_launches(gpu):
     return launches
 
 
+def fp8_launches(gpu):
+    """The passes that only a master weight or a dispatch needs, on whole blocks and on short ones."""
+    with dry_run(gpu) as launches:
+        for width, top_k in ((2048, 8), (2880, 6)):
+            x, row_of_pair = (
+                torch.empty(64, width, device="meta").bfloat16(),
+                torch.empty(64, top_k, device="meta").int(),
+            )
+            quantise.dequantise_rows(quantise.quantise_rows(x, None, row_of_pair), x.dtype, row_of_pair)
+            quantise.quantise_rows(x, row_of_pair[0, :1])
+            masters = torch.empty(2, width, 2 * width, device="meta")
+            quantise.launch_on_matrices(masters, x.dtype, False)
+            quantise.launch_on_matrices(masters.mT, x.dtype, True)
+    return launches
+
+
 def is_serialised(kernel):
     """Where ptxas cannot follow the accumulators, it waits after every instruction (gsb0), and the kernel is slow."""
     instructions = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
     return bool(instructions) and all("gsb0" in line for line in instructions)
+
+
+def spills_while_multiplying(kernel):
+    """Whether a register goes to memory or comes back between the two products of an FP8 step."""
+    instructions = re.findall(r"QGMMA|STL|LDL", kernel.asm["sass"])
+    products = [index for index, name in enumerate(instructions) if name == "QGMMA"]
+    return any(last - first > 7 for first, last in zip(products[::8], products[7::8], strict=False))
 
 
 def main(gpu_name, backend, problem=None, schedule=None):
@@ -91,12 +121,15 @@ def main(gpu_name, backend, problem=None, schedule=None):
         schedule, {}
     )
     changes |= {"schedule": schedule} if schedule else {}
-    for launch in block_launches(gpu, backend, PROBLEMS[problem], changes) if problem else other_launches(gpu):
+    others = fp8_launches if backend == "hopper" else other_launches
+    for launch in block_launches(gpu, backend, PROBLEMS[problem], changes) if problem else others(gpu):
         kernel = compile_for(gpu, launch)
         assert kernel.metadata.shared <= gpu.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
         print(kernel.name)
         if backend == "hopper" and is_serialised(kernel):
             print(f"serialised:{kernel.name}")
+        if problem and PROBLEMS[problem].fp8 and spills_while_multiplying(kernel):
+            print(f"spills:{kernel.name}")
 
 
 if __name__ == "__main__":

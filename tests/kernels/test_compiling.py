@@ -29,8 +29,7 @@ EVERY_CASE = [
     ),
     "sm_90 hopper accumulating",
     "sm_90 hopper accumulating-gpt-oss",
-    "sm_90 hopper fp8",
-    "sm_90 hopper fp8-llama4",
+    *(f"sm_90 hopper fp8{model}" for model in ("", "-recomputed", "-llama4", "-gpt-oss", "-gemma4", "-nemotron")),
 ]
 
 
@@ -51,6 +50,12 @@ def test_the_block(case):
     if (case, serialised) == ("sm_90 hopper gpt-oss pingpong", ["serialised:moe_up"]):
         pytest.xfail("ptxas serialises ping-pong's up product on interleaved weights; no default tile uses it")
     assert serialised == []
+    assert [name for name in compiled if name.startswith("spills:")] == []
+
+
+@pytest.mark.slow
+def test_the_fp8_passes():
+    assert compiled_kernels("sm_90 hopper") == {"moe_quantise_rows", "moe_dequantise_rows", "moe_quantise_weights"}
 
 
 @pytest.mark.parametrize("gpu", slow_but(["sm_80", "gfx942"], "sm_80"))

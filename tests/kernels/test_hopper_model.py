@@ -99,13 +99,9 @@ def test_gather_and_scatter():
     test_grouped_gemm.test_indices_out_of_range_read_zeros_and_write_nothing(TARGET)
 
 
-@pytest.mark.parametrize("variant", fp8.VARIANTS)
+@pytest.mark.parametrize("variant", slow_but(fp8.VARIANTS, "llama4", "gpt-oss", "gemma4"))
 def test_fp8(variant):
     ids = ids_with_group_sizes([0, 6, 130]).view(-1, fp8.VARIANTS[variant].get("K", 2))
-    inputs = make_inputs(TARGET, E=3, ids=ids, **fp8.VARIANTS[variant])
-    for name in ("x", "gate_up_proj", "down_proj"):  # so that no two blocks have the same scale
-        blocks = inputs[name].data.unflatten(-1, (-1, 128))
-        blocks *= 2.0 ** torch.randint(-2, 2, (len(blocks), *[1] * (blocks.ndim - 3), blocks.shape[-2], 1))
-    inputs["gate_up_proj"].data[:, :128] /= 4
-    inputs["down_proj"].data[:, :128] /= 4
-    fp8.assert_follows_the_arithmetic(TARGET, inputs)
+    # A GPU's coarser sums would move some values across so low a limit, where the gradient jumps.
+    inputs = make_inputs(TARGET, E=3, ids=ids, activation_limit=1.5, **fp8.VARIANTS[variant])
+    fp8.assert_follows_the_arithmetic(TARGET, fp8.with_uneven_scales(inputs))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from moe_layer import MoEConfig, MoELayer, cli, parallelize, reuse_fp8_weights
+from moe_layer.bench import workloads
 from moe_layer.ops import stored_experts as ops
 from moe_layer.ops.fp8 import round_rows
 from moe_layer.parallel import dispatch_stats
@@ -136,8 +137,9 @@ def test_tokens_travel_as_fp8_with_their_scales():
         assert wide.bytes_sent - narrow.bytes_sent == wide.rows_sent * (4 * 128 - (128 + 4)) > 0
 
 
-def test_the_benchmark_checks_what_it_times(capsys):
-    assert cli.main(["bench", "fp8", "--workloads=64x128x128x4x2", "--rounds=1", "--steps=1"]) == 0
+def test_the_benchmark_checks_what_it_times(capsys, monkeypatch):
+    monkeypatch.setitem(workloads.PRESETS, "biased", workloads.BlockWorkload("biased", 64, 192, 64, 4, 2, "gpt-oss"))
+    assert cli.main(["bench", "fp8", "--workloads=biased", "--rounds=1", "--steps=1"]) == 0
     error = float(capsys.readouterr().out.splitlines()[-1].split()[5])
     assert 0.03 < error < 0.08
 
@@ -171,6 +173,6 @@ def test_a_cast_inside_the_block_is_seen():
     assert torch.equal(after, layer(x.bfloat16()))
 
 
-@pytest.mark.parametrize("x", [torch.randn(0, 128), torch.randn(256, 5).T], ids=["empty", "column-major"])
+@pytest.mark.parametrize("x", [torch.randn(0, 128), torch.randn(320, 5).T], ids=["empty", "column-major"])
 def test_any_batch_survives_the_wire(x):
     assert torch.equal(from_fp8_words(to_fp8_words(x, "torch"), x.dtype), round_rows(x))

@@ -5,6 +5,7 @@ import torch
 
 from moe_layer import MoEConfig, MoELayer, add_lora, fused_experts
 from moe_layer.core import backends
+from moe_layer.core.types import Fp8
 from moe_layer.ops import fp8 as fp8_format
 from tests import oracle
 from tests.cases import (
@@ -21,11 +22,34 @@ from tests.cases import (
 from tests.ops import fp8_oracle
 
 both_backends = pytest.mark.parametrize("target", [*TORCH, ON_GPU[1]])
+GPT_OSS = {"activation": "clamped_swiglu", "transposed": True, "interleaved": True, "bias": True}
 VARIANTS = {
     "plain": {"H": 256, "I": 384},
     "llama4": {"H": 384, "I": 128, "K": 1, "pre_mul": True, "transposed": True},
     "relu2": {"H": 128, "I": 384, "activation": "relu2"},
+    "gpt-oss": {"H": 192, "I": 192, **GPT_OSS},
+    "gemma4": {"H": 128, "I": 192, "activation": "geglu_tanh"},
+    "nemotron": {"H": 320, "I": 320, "activation": "relu2"},
+    "narrow": {"H": 64, "I": 64, "K": 1, "pre_mul": True, "bias": True},
 }
+REAL_SIZES = {
+    "qwen3": {"H": 2048, "I": 768, "E": 16, "K": 8},
+    "deep": {"H": 4096, "I": 4096, "E": 2, "K": 1},
+    "gpt-oss": {"H": 2880, "I": 2880, "E": 4, "K": 2, **GPT_OSS},
+    "gemma4": {"H": 2816, "I": 704, "E": 8, "K": 4, "activation": "geglu_tanh"},
+    "nemotron": {"H": 2688, "I": 1856, "E": 4, "K": 2, "activation": "relu2"},
+}
+
+
+def with_uneven_scales(inputs):
+    """Neighbouring blocks get different scales, so that a wrong one shows."""
+    for name in ("x", "gate_up_proj", "down_proj"):
+        values = inputs[name].data
+        exponents = torch.randint(-2, 2, (len(values), *((size + 127) // 128 for size in values.shape[1:])))
+        for axis in range(1, values.ndim):
+            exponents = exponents.repeat_interleave(128, axis).narrow(axis, 0, values.shape[axis])
+        values *= (2.0**exponents).to(values)
+    return inputs
 
 
 def assert_follows_the_arithmetic(target, inputs, dy=None):
@@ -41,7 +65,7 @@ def assert_follows_the_arithmetic(target, inputs, dy=None):
 @both_backends
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants(target, variant):
-    assert_follows_the_arithmetic(target, make_inputs(target, 300, **VARIANTS[variant]))
+    assert_follows_the_arithmetic(target, with_uneven_scales(make_inputs(target, 300, **VARIANTS[variant])))
 
 
 @both_backends
@@ -74,36 +98,46 @@ def test_frozen_inputs(target, trained):
 
 
 @pytest.mark.parametrize("target", [ON_GPU[1]])
-@pytest.mark.parametrize("sizes", [(2048, 768, 16, 8), (4096, 4096, 2, 1)], ids=["qwen3", "deep"])
-def test_real_sizes(target, sizes):
-    assert_follows_the_arithmetic(target, make_inputs(target, 1024, *sizes))
+@pytest.mark.parametrize("model", REAL_SIZES)
+def test_real_sizes(target, model):
+    assert_follows_the_arithmetic(target, make_inputs(target, 1024, **REAL_SIZES[model]))
 
 
 @both_backends
-def test_the_distance_from_exact_arithmetic(target):
-    inputs = make_inputs(target, 300, **VARIANTS["plain"])
+@pytest.mark.parametrize("variant", ["plain", "gpt-oss"])
+def test_the_distance_from_exact_arithmetic(target, variant):
+    inputs = make_inputs(target, 300, **VARIANTS[variant])
     dy = torch.randn_like(inputs["x"])
     got = output_and_gradients(fused_experts, inputs | {"backend": target.backend, "fp8": True}, dy)
     want = output_and_gradients(oracle.experts, in_float64(inputs), dy)
-    assert all(0.03 < oracle.relative_error(got[name], want[name]) < 0.08 for name in want)
+    assert_close(got, want, 0.08)
+    assert all(oracle.relative_error(got[name], want[name]) > 0.03 for name in want if name != "down_bias")
 
 
 @pytest.mark.parametrize("target", [*INTERPRETED, ON_GPU[1]])
-def test_the_kernels_quantise_as_the_twin_does(target):
+@pytest.mark.parametrize(("M", "N"), [(256, 256), (384, 192)])
+def test_the_kernels_quantise_as_the_twin_does(target, M, N):
     from moe_layer.kernels import quantise
 
     def assert_same(got, want):
         assert torch.equal(got.values.float(), want.values.float())
         assert torch.equal(got.scales, want.scales)
 
-    x = (torch.randn(37, 256) * 10 ** torch.linspace(-30, 30, 37)[:, None]).to(target.device, target.dtype)
+    x = (torch.randn(37, N) * 10 ** torch.linspace(-30, 30, 37)[:, None]).to(target.device, target.dtype)
     x[3], x[4, :128] = 0, 448
     assert_same(quantise.quantise_rows(x), fp8_format.quantise_rows(x))
     assert torch.equal(quantise.round_rows(x).double(), fp8_oracle.rounded(x.double()))
-    weights = torch.randn(2, 256, 384, device=target.device, dtype=target.dtype)
+    assert torch.equal(quantise.dequantise_rows(quantise.quantise_rows(x), x.dtype), quantise.round_rows(x))
+    first_rows = quantise.quantise_rows(x, torch.tensor([20], device=target.device))
+    assert_same(Fp8(*(part[:20] for part in first_rows)), fp8_format.quantise_rows(x[:20]))
+
+    weights = torch.randn(2, M, N, device=target.device)
+    dtype = torch.float16 if target.device == "cpu" else target.dtype  # the interpreter cannot round to bf16
     weights[1, 200, 5] = 100
-    for stored in (weights, weights.mT):
-        for pair in zip(quantise.quantise_matrices(stored), fp8_format.quantise_matrices(stored), strict=True):
+    for stored in (weights, weights.mT, weights.to(dtype), weights.to(dtype).mT):
+        interleaved = stored.shape[1] == 384
+        want = fp8_format.quantise_matrices(stored.to(dtype), dtype, interleaved)
+        for pair in zip(quantise.quantise_matrices(stored, dtype, interleaved), want, strict=True):
             assert_same(*pair)
 
 
@@ -114,7 +148,7 @@ def test_quantising_twice_changes_nothing():
 
 @both_backends
 def test_it_compiles_whole(target):
-    inputs = make_inputs(target, 300, **VARIANTS["plain"]) | {"backend": target.backend, "fp8": True}
+    inputs = make_inputs(target, 300, **VARIANTS["gpt-oss"]) | {"backend": target.backend, "fp8": True}
     dy, compiled = torch.randn_like(inputs["x"]), torch.compile(fused_experts, fullgraph=True, backend="aot_eager")
     assert_close(output_and_gradients(compiled, inputs, dy), output_and_gradients(fused_experts, inputs, dy), 1e-12)
 
@@ -122,10 +156,8 @@ def test_it_compiles_whole(target):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"H": 192}, "hidden size must be a multiple of 128 for fp8, got 192"),
-        ({"I": 64}, "intermediate size must be a multiple of 128"),
-        ({"bias": True}, "with biases"),
-        ({"interleaved": True}, "interleaved"),
+        ({"H": 160}, "hidden size must be a multiple of 64 for fp8, got 160"),
+        ({"I": 32}, "intermediate size must be a multiple of 64"),
         ({"backend": "triton"}, "fp8 cannot run on the portable kernels"),
     ],
 )
@@ -135,8 +167,8 @@ def test_what_does_not_fit_is_refused(options, message):
 
 
 def test_a_config_and_an_adapter_are_refused_early():
-    with pytest.raises(ValueError, match="multiple of 128"):
-        MoEConfig(2880, 2880, 4, 2, fp8=True)
+    with pytest.raises(ValueError, match="multiple of 64"):
+        MoEConfig(2880, 1440, 4, 2, fp8=True)
     with pytest.raises(ValueError, match="fp8 must be False for experts that get an adapter"):
         add_lora(MoELayer(MoEConfig(128, 128, 4, 2, fp8=True)))
 

@@ -17,7 +17,6 @@ from moe_layer.nn.fp8_reuse import reuse_fp8_weights
 from moe_layer.nn.layer import MoELayer
 
 TOLERANCES = {"bf16": 0.02, "fp8": 0.1}  # against fp32
-_RESULTS = ("output", "d x", "d weights", "d gate_up_proj", "d down_proj")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,25 +50,26 @@ def _measure(workload: BlockWorkload, device: torch.device, args: argparse.Names
     inputs = make_inputs(workload, "even", device)
     routing, want = Routing(inputs.expert_ids, inputs.weights), expected(workload, "block", "even", device, False)
     layers = {name: layer_on(inputs, workload.config(fp8=name == "fp8")) for name in TOLERANCES}
+    results = ["output", "d x", "d weights", *(f"d {name}" for name in inputs.experts)]
     errors = {
-        name: relative_errors(step_of(inputs, layer.experts, routing)(), [want[key] for key in _RESULTS]).tolist()
+        name: relative_errors(step_of(inputs, layer.experts, routing)(), [want[key] for key in results]).tolist()
         for name, layer in layers.items()
     }
     steps = {name: _optimizer_step(inputs, layer, routing, args.micro_batches) for name, layer in layers.items()}
     times = timing.interleaved(steps, device, rounds=args.rounds, steps=args.steps)
 
     print(f"\n{workload.name}: {workload.shape}; one of {args.micro_batches} micro-batches, and errors against fp32")
-    print(f"{'':6}{'ms':>8}{'spread':>8}{'speed-up':>10}{'peak MiB':>10}", *(f"{key:>15}" for key in _RESULTS))
+    print(f"{'':6}{'ms':>8}{'spread':>8}{'speed-up':>10}{'peak MiB':>10}", *(f"{key:>19}" for key in results))
     rows = []
     for name, time in times.items():
         ms, peak = time.ms / args.micro_batches, timing.peak_memory(steps[name], device)
         row = {"workload": workload.name, "contender": name, "ms": ms, "spread": time.spread, "peak_mib": peak}
-        rows.append(row | {"errors": dict(zip(_RESULTS, errors[name], strict=True))})
+        rows.append(row | {"errors": dict(zip(results, errors[name], strict=True))})
         figures = (
             f"{ms:8.2f}{time.spread:8.0%}{times['bf16'].ms / time.ms:10.2f}{'-' if peak is None else round(peak):>10}"
         )
         print(
-            f"{name:6}{figures}", *(f"{error:15.4f}" for error in errors[name]), "" if _is_right(rows[-1]) else "WRONG"
+            f"{name:6}{figures}", *(f"{error:19.4f}" for error in errors[name]), "" if _is_right(rows[-1]) else "WRONG"
         )
     for name in steps if args.kernels else ():
         print(name)

@@ -221,12 +221,13 @@ def _store_hidden_grad(gate, up, patch, column, results, sink, PLAN: tl.constexp
 
 @triton.jit
 def _store_quantised(left, right, patch, column, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
-    """Two subtiles from `column` on, as one block of FP8."""
+    """Two subtiles from `column` on, as one block of FP8. Columns past the last hold zeros."""
     scale, inverse = scale_for(tl.max(tl.maximum(tl.abs(left), tl.abs(right)), 1))
     pair = tl.join((left * inverse[:, None]).to(tl.float8e4nv), (right * inverse[:, None]).to(tl.float8e4nv))
     block = tl.reshape(tl.permute(pair, (0, 2, 1)), (left.shape[0], BLOCK))
     sink = STORE(sink, results.quantised, block, patch, column // 2, PLAN, False)
-    scales = extras.quantised_scales + patch.rows.to(tl.int64) * (PLAN.width // BLOCK) + column // BLOCK
+    ACROSS: tl.constexpr = (PLAN.width + BLOCK - 1) // BLOCK
+    scales = extras.quantised_scales + patch.rows.to(tl.int64) * ACROSS + column // BLOCK
     tl.store(scales, scale, patch.rows < tl.where(column < PLAN.width, patch.end, 0))
     return sink
 

@@ -136,9 +136,14 @@ class Plan:
     tail: "Plan | None"
 
     @property
+    def steps(self) -> int:
+        """Along the depth of a GEMM over rows, without its tail. The last may be short."""
+        return cdiv(self.a_width, self.block_k)
+
+    @property
     def unroll(self) -> int:
         """The most steps, up to a few, that divide a tile's depth evenly."""
-        return max(count for count in range(1, 6) if cdiv(self.a_width, self.block_k) % count == 0)
+        return max(count for count in range(1, 6) if self.steps % count == 0)
 
     @property
     def saved_subtiles(self) -> int:

@@ -1,5 +1,6 @@
 """Which ranks each token visits, and the rows that go to them. Nothing here communicates or waits for the device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -64,8 +65,8 @@ def to_fp8_words(x: Tensor, backend: str) -> Tensor:
 
 def from_fp8_words(words: Tensor, dtype: torch.dtype) -> Tensor:
     """The rows, rounded. When the experts quantise them again, they get the very values that the sender had."""
-    blocks = words.shape[1] // (FP8_BLOCK // 2 + 2)
-    values, scales = words.tensor_split([blocks * FP8_BLOCK // 2], 1)
+    blocks = math.ceil(words.shape[1] / (FP8_BLOCK // 2 + 2))  # the last may be short, and each scale takes two words
+    values, scales = words.tensor_split([words.shape[1] - 2 * blocks], 1)
     return dequantise_rows(Fp8(values.view(torch.float8_e4m3fn), scales.view(torch.float32)), dtype)
 
 

@@ -4,7 +4,7 @@ Cooperative: they share every tile, top half and bottom half. Ping-pong: they ta
 multiplies while the other stores. Either way, 64 rows that lie past an expert's end are not multiplied.
 """
 
-from moe_layer.kernels.gemm.epilogue import Patch, finish, row_scales, to_subtiles
+from moe_layer.kernels.gemm.epilogue import Patch, cut_columns, finish, row_scales, to_subtiles
 from moe_layer.kernels.gemm.hopper.gluon import gl, jit, mbarrier, tma_store_wait
 from moe_layer.kernels.gemm.hopper.main_loop import main_loop, scaled_loop, zero_accumulator
 from moe_layer.kernels.gemm.hopper.queue import take
@@ -91,13 +91,20 @@ def _do_parts(
         GATHERED: gl.constexpr = extras.gather is not None
         accumulators, _ = main_loop(ring, step, _depth_of(work, PLAN), (sink,), next_turn, GATHERED, FIRST, PARTS, PLAN)
     for part in gl.static_range(PARTS):
-        subtiles = (
-            to_subtiles(left, PLAN) + to_subtiles(right, PLAN) if PLAN.fp8 else to_subtiles(accumulators[part], PLAN)
-        )
+        subtiles = _subtiles_of_halves(left, right, PLAN) if PLAN.fp8 else to_subtiles(accumulators[part], PLAN)
         patch = _patch_of(subtiles, work, FIRST + part, extras, PLAN)
         saved = Saved(ring, step + _steps_of(work, PLAN), FIRST + part)
         sink = finish(subtiles, patch, results, extras, sink, saved, PLAN, store, step_of_saved, take_saved)
     return sink.stores
+
+
+@jit
+def _subtiles_of_halves(left, right, PLAN: gl.constexpr):
+    """Those of the gate come first. In the FP8 copy of interleaved weights, each half has one of gate and one of up."""
+    subtiles = cut_columns(left, PLAN.subtile) + cut_columns(right, PLAN.subtile)
+    if PLAN.kind == "activate" and PLAN.interleaved:
+        subtiles = (subtiles[0], subtiles[2], subtiles[1], subtiles[3])
+    return subtiles
 
 
 @jit

@@ -40,8 +40,9 @@ else:
 
 @jit
 def pinned(values):
-    """16-bit values, packed in pairs here and now. The compiler would keep what they were rounded from instead."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+    """The values, computed and packed into registers here and now. The compiler might keep their operands instead."""
+    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=PACK)
 
 
 @jit

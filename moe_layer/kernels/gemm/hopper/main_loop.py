@@ -6,6 +6,7 @@ from moe_layer.kernels.gemm.hopper.gluon import (
     gl,
     jit,
     mbarrier,
+    pinned,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
@@ -116,13 +117,16 @@ def scaled_loop(ring, first_step, work, extras, PART: gl.constexpr, PLAN: gl.con
     """FP8, as the tile's left and right halves. Tensor cores sum FP8 in fewer bits than fp32's, so they sum one block
     at a time, which is then scaled and added here. Meanwhile the other consumer has the tensor cores."""
     BLOCK: gl.constexpr = 2 * SIDE
-    STEPS: gl.constexpr = PLAN.a_width // SIDE
+    STEPS: gl.constexpr = PLAN.steps
+    BLOCKS: gl.constexpr = (PLAN.columns + BLOCK - 1) // BLOCK
+    # Where the gate's columns end in the middle of a block, each tile's up columns lie in two.
+    STRADDLES: gl.constexpr = PLAN.paired_columns and PLAN.width % BLOCK != 0
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 32])
     if PLAN.paired_columns:
         left_block, right_block = work.n, work.n + PLAN.width // BLOCK
     else:
-        left_block, right_block = 2 * work.n, gl.minimum(2 * work.n + 1, PLAN.columns // BLOCK - 1)
-    scales = extras.b_scales + work.expert * (PLAN.columns // BLOCK * STEPS)
+        left_block, right_block = 2 * work.n, gl.minimum(2 * work.n + 1, BLOCKS - 1)
+    scales = extras.b_scales + work.expert * (BLOCKS * STEPS)
     left = gl.zeros((SIDE, BLOCK), gl.float32, LAYOUT)
     right, partial = left, left
     for k in range(STEPS):
@@ -130,14 +134,23 @@ def scaled_loop(ring, first_step, work, extras, PART: gl.constexpr, PLAN: gl.con
         if extras.gather is not None:
             fence_async_shared()
         left_scale, right_scale = gl.load(scales + left_block * STEPS + k), gl.load(scales + right_block * STEPS + k)
+        if STRADDLES:
+            next_scale = gl.load(scales + gl.minimum(right_block + 1, BLOCKS - 1) * STEPS + k)
         row_scales = ring.scales.index(stage).slice(PART * SIDE, SIDE).load(gl.SliceLayout(1, LAYOUT))
         a, b = as_fp8(a_block(ring, stage, PART, PLAN), [SIDE, BLOCK]), as_fp8(ring.b.index(stage), [2, BLOCK, BLOCK])
         partial = _block_mma(a, b.index(0), partial)
         left += partial * (row_scales * left_scale)[:, None]
+        # LLVM would put this sum after the next product, and around an activation ptxas then runs out of registers.
+        if PLAN.kind != "linear":
+            left = pinned(left)
         partial = _block_mma(a, b.index(1), partial)
         barrier()
         release(ring, first_step + k)
-        right += partial * (row_scales * right_scale)[:, None]
+        if STRADDLES:
+            is_first = gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :] < SIDE
+            right += partial * (row_scales[:, None] * gl.where(is_first, right_scale, next_scale))
+        else:
+            right += partial * (row_scales * right_scale)[:, None]
     return left, right
 
 

@@ -53,7 +53,7 @@ def _load_along_rows(a, b, gather, scales, work, ring, step, PLAN: gl.constexpr)
         sources = _rows_at(a + columns[None, :], index, PLAN.top_k, PLAN.a_width)
     if PLAN.fp8:
         row_index = _indices(gather, top, work.end, gl.arange(0, PLAN.block_m, _ROW_A_THREAD))
-        scales += (gl.maximum(row_index, 0) // PLAN.top_k).to(gl.int64) * (PLAN.a_width // SIDE)
+        scales += (gl.maximum(row_index, 0) // PLAN.top_k).to(gl.int64) * PLAN.steps
 
     for first in range(0, PLAN.a_width, UNROLL * SIDE):
         for i in gl.static_range(UNROLL):
