@@ -67,6 +67,10 @@ class LayerSizes:
         return 0 if self.moe is None else self.moe.up_width
 
     @property
+    def in_fp8(self) -> bool:
+        return self.moe is not None and self.moe.fp8
+
+    @property
     def experts(self) -> int:
         """The parameters of all routed experts."""
         moe = self.moe
@@ -105,6 +109,16 @@ class Activations:
     def in_backward(self, recompute: Recompute, tokens: int) -> float:
         """What one layer's backward adds to that, in the layer where it is most."""
         return max(self._backward_of(*kind, tokens) for kind in self.kinds(recompute))
+
+    def fp8_weights(self, recompute: Recompute) -> float:
+        """The experts' copies in FP8: those that last until backward, and the two of the layer that runs."""
+        kinds = {kind: count for kind, count in self.kinds(recompute).items() if kind[0].in_fp8}
+        running = max((2 * layer.experts for layer, _ in kinds), default=0)
+        return (running + sum(count * self._kept_fp8_weights(*kind) for kind, count in kinds.items())) / self.ep
+
+    @property
+    def compiles_whole(self) -> bool:
+        return self.compiled and (self.fixed_dispatch or self.ep == 1)
 
     def kinds(self, recompute: Recompute) -> Counter[tuple[LayerSizes, str]]:
         """How many layers there are of each size and level."""
@@ -151,8 +165,22 @@ class Activations:
         width += (H + layer.gemm_width) * (1 if self.compiled else 3)
         width += layer.scans_in_python * _STOCK_SCAN_COPIES * layer.attention_width * 4 / size
         if moe is not None and recompute == "none":
-            width += self._rows_received(moe) * H + self._pairs(moe) * (layer.up_width + 2 * self.lora_rank)
+            width += self._kept_for_experts(moe) + self._pairs(moe) * 2 * self.lora_rank
         return (tokens * width + self.lora_rank * layer.expert_adapters / self.ep) * size
+
+    def _kept_for_experts(self, moe: MoEConfig) -> float:
+        """The width of the tokens that arrived, which fixed dispatch keeps in FP8 too, and of the pre-activation."""
+        narrowing = self.itemsize if moe.fp8 and self.fixed_dispatch else 1
+        return self._rows_received(moe) * self.hidden / narrowing + self._pairs(moe) * moe.up_width
+
+    def _kept_fp8_weights(self, layer: LayerSizes, recompute: str) -> int:
+        """Of all ranks. Eager layers share both copies between micro-batches, and compiled ones may quantise again."""
+        assert layer.moe is not None
+        if not self.compiles_whole:
+            return 2 * layer.experts
+        # Fixed dispatch repeats the up GEMM for whatever an uneven routing sent beyond the rows that it kept.
+        up = layer.moe.num_experts * layer.up_width * self.hidden if self.ep > 1 else 0
+        return layer.experts + up if recompute == "none" else 0
 
     def _backward_of(self, layer: LayerSizes, recompute: str, tokens: int) -> float:
         """What was recomputed, the gradients that pass through, and the experts' scratch."""
@@ -166,8 +194,8 @@ class Activations:
 
         at_once = self._tokens_at_once(moe, tokens)
         if self.compiled and recompute != "none":  # the op repeats its up GEMM for those tokens alone
-            total -= (tokens - at_once) * (self._rows_received(moe) * H + self._pairs(moe) * layer.up_width) * size
-        in_one_pass = at_once * self._pairs(moe) * (self._pair_bytes(layer) + H * size)
+            total -= (tokens - at_once) * self._kept_for_experts(moe) * size
+        in_one_pass = at_once * self._pairs(moe) * (self._pair_scratch(layer) + H * size)
         experts = (self._chunk_scratch(layer, tokens) or in_one_pass) + 2 * at_once * self._rows_received(
             moe
         ) * H * size
@@ -183,7 +211,11 @@ class Activations:
         """For the worst case of one chunk, or 0 where there are no chunks."""
         if layer.moe is None or self.ep == 1 or not self.fixed_dispatch:
             return 0
-        return max(chunk.rows for chunk in self.chunks(layer, tokens)) * self._pair_bytes(layer)
+        return max(chunk.rows for chunk in self.chunks(layer, tokens)) * self._pair_scratch(layer)
+
+    def _pair_scratch(self, layer: LayerSizes) -> int:
+        """In FP8, the pre-activation's gradient has a quantised copy beside it."""
+        return self._pair_bytes(layer) + (layer.up_width if layer.in_fp8 else 0)
 
     def _pair_bytes(self, layer: LayerSizes) -> int:
         assert layer.moe is not None

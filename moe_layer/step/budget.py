@@ -44,7 +44,7 @@ class Budget:
         """
 
         def need(recompute: Recompute) -> float:
-            kept = self._activations.kept(recompute, tokens)
+            kept = self._kept(recompute, tokens)
             passing = max(kept + max(self._activations.in_backward(recompute, tokens), other_bytes), self._reduction)
             return (1 + UNUSED) * passing + self._activations.holes(tokens)
 
@@ -58,8 +58,11 @@ class Budget:
 
     def fits_graphs(self, recompute: Recompute, tokens: int, other_bytes: int, *, share: float = 1.0) -> bool:
         """Whether the layers' graphs need at most that share of the room. Nothing else can borrow their memory."""
-        passing = self._activations.kept(recompute, tokens) + self._activations.in_backward(recompute, tokens)
+        passing = self._kept(recompute, tokens) + self._activations.in_backward(recompute, tokens)
         return (1 + UNUSED) * passing <= share * (self._room - max(other_bytes, self._reduction))
+
+    def _kept(self, recompute: Recompute, tokens: int) -> float:
+        return self._activations.kept(recompute, tokens) + self._activations.fp8_weights(recompute)
 
 
 def _usable_bytes(device: torch.device) -> int:

@@ -10,6 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from moe_layer import hf
+from moe_layer.core import backends
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.ops.attention import softmax
 from moe_layer.ops.recurrent import convolution
@@ -18,6 +19,8 @@ from moe_layer.step.activations import Activations, LayerSizes
 from moe_layer.step.recompute import LEVELS, Recompute
 from tests.hf.architectures import tiny
 from tests.tiers import slow_but
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it traces the GPU's ops on the CPU")
 
 TOKENS, HIDDEN = 256, 512
 # The published proportions at a quarter or so of the width. Every GEMM stays deeper than an adapter's.
@@ -69,11 +72,8 @@ def count_results(graph, _):
     return stop
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it traces the GPU's ops on the CPU")
-@pytest.mark.parametrize(
-    ("family", "level"), slow_but([(family, level) for family in FAMILIES for level in LEVELS], ("qwen3_moe", "most"))
-)
-def test_each_level_keeps_about_what_the_planner_counts(family, level, monkeypatch):
+def traced_and_counted(family, level, monkeypatch, **options):
+    """The bytes that a layer's forward graph returns, and the planner's model of that layer."""
     backend = aot_autograd(
         fw_compiler=count_results,
         partition_fn=min_cut_rematerialization_partition,
@@ -83,15 +83,32 @@ def test_each_level_keeps_about_what_the_planner_counts(family, level, monkeypat
     monkeypatch.setattr(softmax, "_has_hopper_kernels", lambda *_: True)
     monkeypatch.setattr(convolution, "resolve_backend", lambda *_: "triton")
     compiling.compiled.cache_clear()
-    model = hf.swap(tiny(family, **COMMON | FAMILIES[family]).half(), backend="triton").train()
+    model = hf.swap(tiny(family, **COMMON | FAMILIES[family]).half(), **options).train()
     try:
         with pytest.raises(Traced) as traced:
             hf.optimize(model, recompute=level, compile=True)(torch.randint(2, 90, (1, TOKENS)), use_cache=False)
     finally:
         compiling.compiled.cache_clear()
         torch.compiler.reset()
-    counted = Activations([LayerSizes.of(find_blocks(model)[0])], HIDDEN, itemsize=2, compiled=True).kept(
-        Recompute(level), TOKENS
-    )
+    return traced.value.args[0], Activations([LayerSizes.of(find_blocks(model)[0])], HIDDEN, itemsize=2, compiled=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "level"), slow_but([(family, level) for family in FAMILIES for level in LEVELS], ("qwen3_moe", "most"))
+)
+def test_each_level_keeps_about_what_the_planner_counts(family, level, monkeypatch):
+    traced, activations = traced_and_counted(family, level, monkeypatch, backend="triton")
     # At "none" the compiler chooses, and keeps more where the queries have a norm.
-    assert counted == pytest.approx(traced.value.args[0], rel=0.2 if level == "none" else 0.1)
+    assert activations.kept(Recompute(level), TOKENS) == pytest.approx(traced, rel=0.2 if level == "none" else 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["none", "experts"])
+def test_fp8_weights_are_kept_only_where_nothing_is_recomputed(level, monkeypatch):
+    monkeypatch.setattr(backends, "_hopper_obstacle", lambda *_: None)
+    monkeypatch.setattr(backends, "_resolve", backends._resolve.__wrapped__)
+    monkeypatch.setattr(backends, "_resolve_fp8", backends._resolve_fp8.__wrapped__)
+    plain, _ = traced_and_counted("gpt_oss", level, monkeypatch, backend="hopper")
+    traced, activations = traced_and_counted("gpt_oss", level, monkeypatch, backend="hopper", fp8=True)
+    running = 2 * activations.layers[0].experts
+    assert activations.fp8_weights(Recompute(level)) - running == pytest.approx(traced - plain, rel=0.01)

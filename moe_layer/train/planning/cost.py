@@ -28,6 +28,8 @@ _LAYER_SECONDS = 1e-4  # the starts and the tails of a layer's kernels
 _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes, and its gradient added
 _CAST_BYTES, _HALVING_BYTES = 10, 32  # of those, the casts; and what replaces them, once in a step
 _CHUNK_BYTES = 6  # and for each further chunk of a micro-batch, whose gradient is added apart
+_FP8_GAIN = 0.3  # the share of a GEMM's time that FP8 saves
+_QUANTISING_BYTES = 6  # for each weight: read in fp32, and written in both orientations
 
 
 def step_seconds(setup: Setup, choice: Choice) -> float:
@@ -39,7 +41,8 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
     total += _context_seconds(setup, choice)
     total += micro_batches * (_micro_batch_seconds(setup, choice) + _exposed_exchange(setup, choice))
     total += gathering if choice.reduces_once else gathering * micro_batches
-    return total - _casts_saved(setup, micro_batches) + _optimizer_seconds(setup, choice)
+    total += _quantising_seconds(setup, choice, micro_batches) - _casts_saved(setup, micro_batches)
+    return total + _optimizer_seconds(setup, choice)
 
 
 def attention_seconds(setup: Setup, choice: Choice) -> float:
@@ -64,11 +67,23 @@ def _optimizer_seconds(setup: Setup, choice: Choice) -> float:
 
 
 def _casts_saved(setup: Setup, micro_batches: int) -> float:
-    """By holding the experts as two halves, where step/halves.py can."""
-    is_plain = setup.zero_stage is None and not setup.lora_rank and not setup.model.moes[0].fp8
+    """By quantising in their place, or by holding the experts as two halves where step/halves.py can."""
+    if setup.model.moes[0].fp8:
+        return _CAST_BYTES * micro_batches * setup.trained_experts / setup.ep / _MEMORY_BYTES
+    is_plain = setup.zero_stage is None and not setup.lora_rank
     if not is_plain or setup.dp > 1 or setup.itemsize > 2 or micro_batches < LEAST_MICRO_BATCHES:
         return 0
     return max(_CAST_BYTES * micro_batches - _HALVING_BYTES, 0) * setup.trained_experts / setup.ep / _MEMORY_BYTES
+
+
+def _quantising_seconds(setup: Setup, choice: Choice, micro_batches: int) -> float:
+    """Eager layers quantise once in a step. Compiled ones do in every forward, and again where backward recomputes."""
+    weights = sum(
+        count * layer.experts * (micro_batches * (1 + (level != "none")) if setup.activations.compiles_whole else 1)
+        for (layer, level), count in setup.activations.kinds(choice.by_layer).items()
+        if layer.in_fp8
+    )
+    return _QUANTISING_BYTES * weights / setup.ep / _MEMORY_BYTES
 
 
 def _token_seconds(setup: Setup, choice: Choice) -> float:
@@ -90,7 +105,18 @@ def _layer_seconds(setup: Setup, layer: LayerSizes, level: str) -> float:
     row_passes = _ROW_PASSES + (_ADAPTER_PASSES if setup.lora_rank and setup.adapts_experts else 0)
     numbers = passes * (hidden + layer.gemm_width) + (row_passes * top_k + _SLOT_PASSES * slots) * hidden
     mixing = _mixing_seconds(layer, level, _short_keys(setup))
-    return flops / _FLOPS + numbers * setup.itemsize / _MEMORY_BYTES + mixing
+    return flops / _FLOPS + numbers * setup.itemsize / _MEMORY_BYTES + mixing - _fp8_gain(setup, layer, level)
+
+
+def _fp8_gain(setup: Setup, layer: LayerSizes, level: str) -> float:
+    """For one token: what the GEMMs over rows save, less the passes that quantise x, dy and dh and that round x."""
+    if layer.moe is None or not layer.in_fp8:
+        return 0
+    hidden, top_k = setup.model.hidden, layer.moe.top_k
+    flops = top_k * (4 * layer.experts / layer.moe.num_experts + (level != "none") * 2 * hidden * layer.up_width)
+    visited_ranks = setup.ep * (1 - (1 - 1 / setup.ep) ** top_k)
+    numbers = (1 + (level != "none") + 2 * visited_ranks) * hidden + top_k * layer.up_width
+    return _FP8_GAIN * flops / _FLOPS - numbers * (setup.itemsize + 1) / _MEMORY_BYTES
 
 
 def _short_keys(setup: Setup) -> float:

@@ -27,7 +27,7 @@ def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     # FSDP2 reduces into memory that stays reserved for its own stream. That outgrows the holes only on few ranks.
     reduced = 0 if setup.lora_rank or setup.zero_stage is not None else 4 * setup.model.root / setup.ranks
     # Compiled layers of one shape ask for the same few sizes again and again.
-    unused = UNUSED / 2 if setup.compiled and (setup.fixed_dispatch or setup.ep == 1) else UNUSED
+    unused = UNUSED / 2 if setup.activations.compiles_whole else UNUSED
     parts = lasting | passing | {"allocator's slack": unused * sum(passing.values()) + max(holes, reduced)}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
@@ -63,7 +63,7 @@ def _fsdp_state(setup: Setup, choice: Choice) -> dict[str, float]:
         "optimizer": state,
         "gathered weights": gathered_bytes,
         "unreduced gradients": 4 * unreduced * choice.reduces_once,
-        "FP8 weights": _fp8_copies(setup),
+        "FP8 weights": setup.activations.fp8_weights(choice.by_layer),
     }
 
 
@@ -77,13 +77,8 @@ def _deepspeed_state(setup: Setup, choice: Choice) -> dict[str, float]:
         "weights": frozen + size * whole,
         "gradients": size * (shard if stage == 2 else whole),
         "optimizer": 2 * size * whole if stage == 0 else 12 * shard * (not choice.offloads),
-        "FP8 weights": _fp8_copies(setup),
+        "FP8 weights": setup.activations.fp8_weights(choice.by_layer),
     }
-
-
-def _fp8_copies(setup: Setup) -> float:
-    """One for forward and a transposed one for backward, which a step's micro-batches share."""
-    return 2 * setup.model.experts / setup.ep if setup.model.moes[0].fp8 else 0
 
 
 def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
