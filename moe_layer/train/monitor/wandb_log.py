@@ -3,6 +3,7 @@
 import html
 import json
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,7 +64,7 @@ class WandbLog:
                 note("wandb: no account is logged in (`wandb login`), or WANDB_MODE forbids going online")
             except (wandb.Error, TimeoutError) as error:
                 note(f"wandb: cannot go online: {one_line(error)}")
-                wandb.teardown()  # the failed attempt still holds the run's id
+                _abandon_attempt()
         try:
             self._run = start("offline")
         except wandb.Error as error:
@@ -88,6 +89,13 @@ class WandbLog:
         except Exception as error:  # when its service process dies, the kinds are private
             note(f"wandb: stopped working ({one_line(error)}); {FILE_NAME} has every step")
             self._run = None
+
+
+def _abandon_attempt() -> None:
+    """A failed start still holds the run's id. wandb then waits for its service process, which may never end."""
+    teardown = threading.Thread(target=wandb.teardown, daemon=True)
+    teardown.start()
+    teardown.join(_SECONDS_TO_CONNECT)
 
 
 def _row(record: Record, samples: list[Sample]) -> Record:

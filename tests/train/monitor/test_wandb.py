@@ -182,6 +182,18 @@ def test_a_server_that_refuses_or_is_down_does_not_stop_the_job(tmp_path, server
     assert len(offline_runs(tmp_path)[0][1]) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(30)
+def test_a_failed_start_that_never_ends_does_not_hold_the_job_up(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr("moe_layer.train.monitor.wandb_log._SECONDS_TO_CONNECT", 3.0)
+    server.status, teardown = 401, wandb.teardown
+    with monkeypatch.context() as patch:
+        patch.setattr(wandb, "teardown", lambda: (teardown(), threading.Event().wait()))
+        train(tmp_path, 1, wandb=WandbConfig(mode="online"))
+    assert len(offline_runs(tmp_path)[0][1]) == 1
+
+
 def test_training_outlives_a_wandb_that_stops_working(tmp_path, monkeypatch, capsys):
     def broken(*args, **kwargs):
         raise BrokenPipeError
