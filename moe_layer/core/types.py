@@ -168,6 +168,11 @@ class ChoiceRule(NamedTuple):
     top_groups: int
     skip_padding: bool
 
+    @staticmethod
+    def largest(top_k: int) -> "ChoiceRule":
+        """The largest logits, weighted by their softmax over all experts."""
+        return ChoiceRule(top_k, False, False, False, 1.0, 1, 1, skip_padding=False)
+
 
 class LogitTransform(NamedTuple):
     """What a model does to its head's output x: softcap · tanh(scale · x / softcap) / temperature."""

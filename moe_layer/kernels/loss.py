@@ -11,6 +11,7 @@ from moe_layer.core.types import LogitTransform
 from moe_layer.kernels.runtime.launch import cdiv, launch, next_power_of_2
 
 _RUN = tl.constexpr(8)  # neighbouring logits that one thread loads at once
+_SCALED_BLOCK = 2048
 _LOWEST = tl.constexpr(-1e38)  # finite, because -inf less -inf would be NaN
 
 
@@ -148,3 +149,15 @@ def _peak_and_total(
         peaks = higher
     peak = tl.max(peaks)
     return peak, tl.sum(totals * _exp(peaks - peak))
+
+
+def scale_into(out: Tensor, values: Tensor, scale: Tensor) -> None:
+    """out = values · scale, for one number on the device. torch's kernel for mixed dtypes takes twice as long."""
+    count = values.numel()
+    launch(moe_scale, (cdiv(count, _SCALED_BLOCK),), out.device, out, values, scale, count, _SCALED_BLOCK)
+
+
+@triton.jit
+def moe_scale(out, values, scale, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(values + at, at < count) * tl.load(scale), at < count)

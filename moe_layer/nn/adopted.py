@@ -65,8 +65,7 @@ class AdoptedExperts(Experts, LoadCounter):
             raise RuntimeError("a balancing loss needs the router's logits: call the block, and not its experts alone")
         # Some routers have further choices, which stand for no expert.
         logits = logits.flatten(0, -2)[:, : config.num_experts].to(routing.weights.dtype)
-        rule = ChoiceRule(config.top_k, False, False, False, 1.0, 1, 1, skip_padding=False)
-        choice = choose(logits, rule, None, mask, 1, routing.expert_ids)
+        choice = choose(logits, ChoiceRule.largest(config.top_k), None, mask, 1, routing.expert_ids)
         return self._scored_and_counted(self._without_padding(routing, mask), choice, mask)
 
     @property

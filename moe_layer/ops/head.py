@@ -14,7 +14,7 @@ from moe_layer.core.precision import accumulation_dtype
 from moe_layer.core.types import LogitTransform
 
 # The bytes of one chunk's logits. Fewer, larger chunks mean fewer passes over the weight and its gradient.
-CHUNK_BYTES = 5 * 2**28
+CHUNK_BYTES = 3 * 2**29
 FROZEN_CHUNK_BYTES = 5 * 2**26  # with no gradient of the weight to add to, more chunks cost little
 _TORCH_CHUNK_BYTES = {"cuda": 2**28, "cpu": 2**24}  # that backend also holds them in fp32
 _TILE = 128  # chunks are whole GEMM tiles high, and their rows are aligned

@@ -258,13 +258,19 @@ def _finished(ctx: Any, grads: Any, scale: Tensor) -> list[Tensor | None]:
     if torch.is_grad_enabled():
         raise RuntimeError("the fused head has no second derivative, so it cannot take create_graph=True")
     return [
-        _scaled(grad, scale / (ctx.options.headroom * divisor), dtype) if is_needed else None
+        _scaled(grad, scale / (ctx.options.headroom * divisor), dtype, ctx.options.use_kernel) if is_needed else None
         for grad, is_needed, divisor, dtype in zip(grads, ctx.needs_input_grad, ctx.divisors, ctx.dtypes, strict=False)
     ]
 
 
-def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype, use_kernel: bool) -> Tensor:
     """Rounds once, after the loss scale has been applied, and makes no copy in fp32."""
     if torch.compiler.is_compiling():
         return (gradient * scale).to(dtype)
-    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+    out = torch.empty_like(gradient, dtype=dtype)
+    if not use_kernel or scale.ndim > 0:
+        return torch.mul(gradient, scale, out=out)
+    from moe_layer.kernels.loss import scale_into  # imports Triton
+
+    scale_into(out, gradient, scale)
+    return out

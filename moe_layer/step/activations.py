@@ -36,7 +36,7 @@ class LayerSizes:
     window: int | None = None  # the most keys that a query sees
     scans_in_python: bool = False  # Mamba-1, which has a rate for each channel and state, and no op of ours
     shallow_width: int = 0  # of `gemm_width`, what comes from GEMMs that are repeated rather than kept
-    norms_results: bool = False  # a norm follows the experts, as in Gemma, so backward needs their result
+    norms_results: bool = False  # so that backward needs the experts' result
 
     @classmethod
     def of(cls, block: nn.Module, adapted: Collection[nn.Module] = ()) -> "LayerSizes":
@@ -57,7 +57,7 @@ class LayerSizes:
             scans_in_python=any(each.ndim == 2 for each in rates),
             adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
             moe=stacks[0].config if stacks else None,
-            norms_results=sum("Norm" in type(child).__name__ for child in block.children()) > 2,
+            norms_results=norms_its_results(block),
             window=next(filter(None, (vars(module).get("sliding_window") for module in block.modules())), None),
         )
 
@@ -81,6 +81,11 @@ class LayerSizes:
         """Their adapters' parameters, at rank 1."""
         moe = self.moe
         return 0 if moe is None else moe.num_experts * (2 * moe.hidden_size + self.up_width + moe.intermediate_size)
+
+
+def norms_its_results(block: nn.Module) -> bool:
+    """Whether norms also follow its parts, as in Gemma."""
+    return sum("Norm" in type(child).__name__ for child in block.children()) > 2
 
 
 def count_parameters(module: nn.Module) -> int:

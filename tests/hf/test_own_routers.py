@@ -106,6 +106,7 @@ def test_gemmas_expert_scales_get_their_gradient_from_a_plain_sum(compiles):
         adds.append(any("index_put" in event.name for event in profile.events()))
     torch.testing.assert_close(*gradients)
     assert adds == [True, False]
+    torch.testing.assert_close(routers[1](x), routers[0](x))
 
 
 def test_a_new_ernie_gets_routers_that_tell_its_experts_apart():

@@ -8,7 +8,7 @@ import torch
 
 from moe_layer.bench.tile_search import Problem, gemms_of
 from moe_layer.core.types import Activation, ChoiceRule
-from moe_layer.kernels import adamw, muon, quantise, remainders, router, rows
+from moe_layer.kernels import adamw, muon, norm, quantise, remainders, router, rows
 from moe_layer.kernels.gemm import runner
 from moe_layer.kernels.gemm.tiles import default_tile
 from moe_layer.kernels.gemm.tuning_space import is_legal
@@ -71,6 +71,11 @@ def other_launches(gpu):
         rows.combine_sparse(x, index, weights)
         rows.sum_slots(x, index[:16], 2, x[:16])
         rows.group_sums(x, index.flatten(), index.flatten(), 2, weights)
+        for width in (128, 2816, 8192):
+            wide, parts = x.new_empty(64, width), weights.new_empty(4, width)
+            norm.forward(wide, wide[0], 1e-6, wide)
+            for gate in (None, wide):
+                norm.backward(wide, wide, gate, wide[0], 1e-6, width, [wide, wide, parts])
         rule = ChoiceRule(2, True, True, True, 2.5, 2, 1, True)
         ids, chosen, _, sums = router.route(logits, logits[0], x[:, 0].bool(), 1, rule)
         router.route_backward(logits, None, ids, chosen, chosen, sums, False, True, 1.0)

@@ -15,6 +15,7 @@ from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.documents import Documents, Reach
 from moe_layer.hf.fast.mixers import packed_forward
+from moe_layer.hf.fast.norms import norms_in_compiled, norms_outside
 from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, restarting_at, settings_against_waiting
 from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
@@ -47,6 +48,7 @@ class _Parts(NamedTuple):
     with_moe_config: list[Any]
     mixers: list[nn.Module]
     without_unread_keys: list[Assignment]
+    norm_settings: list[Assignment]
 
 
 class DecoderLayers(Layers):
@@ -73,13 +75,14 @@ class DecoderLayers(Layers):
         return bool(mixers_without_ops(self.model))
 
     @functools.cached_property
-    def _against_waiting(self) -> list[Assignment]:
-        return settings_against_waiting(self.model)
+    def _around_layers(self) -> list[Assignment]:
+        norms = norms_outside(self.model, self.blocks) if self._compiles else []
+        return self._own_checkpointing(self.blocks) + settings_against_waiting(self.model) + norms
 
     @contextmanager
     def running(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Older releases of transformers checkpoint around a layer's hooks, before `run` is reached."""
-        with assigned(self._own_checkpointing(self.blocks) + self._against_waiting), super().running(*args, **kwargs):
+        with super().running(*args, **kwargs), assigned(self._around_layers):
             yield
 
     @staticmethod
@@ -88,7 +91,7 @@ class DecoderLayers(Layers):
         return [(layer, CHECKPOINTING_ATTRIBUTE, False) for layer in layers]
 
     def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
-        settings = settings + self._own_checkpointing([layer])
+        settings = settings + self._own_checkpointing([layer]) + self._parts[layer].norm_settings
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
         if not kwargs.get("return_shared_kv_states"):
             settings += self._parts[layer].without_unread_keys
@@ -111,7 +114,7 @@ class DecoderLayers(Layers):
         return result
 
     def _packed_settings(self, layer: nn.Module, documents: Documents) -> list[Assignment]:
-        attention, moe_parts, mixers, _ = self._parts[layer]
+        attention, moe_parts, mixers, *_ = self._parts[layer]
         settings = [*attention, *((mixer, "forward", self._mixer_forward(mixer, documents)) for mixer in mixers)]
         if not documents.reads_padding:
             settings += [(part, "config", _skipping_padding(part.config)) for part in moe_parts]
@@ -141,6 +144,7 @@ class DecoderLayers(Layers):
                 [part for part in layer.modules() if isinstance(vars(part).get("config"), MoEConfig)],
                 [child for child in layer.children() if child in self.mixers],
                 self._without_unread_keys(layer),
+                norms_in_compiled(layer),
             )
             for layer in self.blocks
         }

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_layer.hf.modeling.expert_scales import GathersExpertScales
+from moe_layer.hf.modeling.gemma_router import QuickGemmaRouter
 from moe_layer.hf.modeling.mixing import mix_in
 from moe_layer.nn.adopted import AdoptedExperts, BiasPlace
 from moe_layer.nn.config import MoEConfig
@@ -53,7 +53,7 @@ def connect_router(block: nn.Module, experts: Any) -> None:
     """`experts` have been adopted. The router goes on choosing as it did."""
     config, router = experts.config, _router_of(block)
     if router is not None and hasattr(router, "per_expert_scale"):
-        mix_in(GathersExpertScales, router)
+        mix_in(QuickGemmaRouter, router)
     if config.has_aux_loss:
         assert router is not None
         source = router.get_submodule(_CHILD_WITH_LOGITS.get(type(router).__name__, ""))
