@@ -11,7 +11,7 @@ from moe_layer.core.long_calls import MOST_TOKENS_AT_ONCE, token_chunks
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import routed_experts
 from moe_layer.ops.head import CHUNK_BYTES, FROZEN_CHUNK_BYTES
-from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks
+from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks, visited_ranks
 from moe_layer.step.recompute import SHALLOW_DEPTH, Recompute
 
 UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
@@ -201,9 +201,8 @@ class Activations:
         if self.compiled and recompute != "none":  # the op repeats its up GEMM for those tokens alone
             total -= (tokens - at_once) * self._kept_for_experts(moe) * size
         in_one_pass = at_once * self._pairs(moe) * (self._pair_scratch(layer) + H * size)
-        experts = (self._chunk_scratch(layer, tokens) or in_one_pass) + 2 * at_once * self._rows_received(
-            moe
-        ) * H * size
+        exchanged = 2 * at_once * self._rows_received(moe) * H * size
+        experts = (self._chunk_scratch(layer, tokens) or in_one_pass) + exchanged
         return total + max(experts, recurrence) + self._expert_weights_in_use(layer)
 
     def _tokens_at_once(self, moe: MoEConfig, tokens: int) -> int:
@@ -248,7 +247,12 @@ class Activations:
             return 0
         if self.fixed_dispatch:
             return self.ep
-        return min(self.ep, _UNEVEN * self.ep * (1 - (1 - 1 / self.ep) ** moe.top_k))
+        return min(self.ep, _UNEVEN * visited_ranks(moe.top_k, self.ep))
+
+
+def reduction_bytes(trained_outside_layers: int, itemsize: int) -> int:
+    """At the end of backward, FSDP2 copies the whole gradients of those parameters into fp32."""
+    return trained_outside_layers * (itemsize + 4)
 
 
 def loss_bytes(tokens: int, hidden: int, vocabulary: int, itemsize: int, *, trains: bool, fused: bool) -> float:

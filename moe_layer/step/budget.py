@@ -14,7 +14,7 @@ from moe_layer.core.types import PLAIN
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.placement import local_part, mesh_of
-from moe_layer.step.activations import UNUSED, Activations, LayerSizes
+from moe_layer.step.activations import UNUSED, Activations, LayerSizes, reduction_bytes
 from moe_layer.step.halves import whole_parameter
 from moe_layer.step.recompute import LEVELS, Recompute, sparing_most
 
@@ -34,7 +34,7 @@ class Budget:
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         self._activations = _activations(blocks, hidden, compiled)
-        self._reduction = _reduction_bytes(model, blocks, compute_dtype(hidden).itemsize)
+        self._reduction = reduction_bytes(_reduced_outside(model, blocks), self._activations.itemsize)
         self._room = _usable_bytes(hidden.device) - _yet_to_allocate(model, optimizer, hidden.device)
 
     def least_recompute(self, tokens: int, other_bytes: int, *, by_layer: bool, graphed: bool) -> Recompute:
@@ -72,12 +72,12 @@ def _usable_bytes(device: torch.device) -> int:
     return min(free + torch.cuda.memory_reserved(device) - _MARGIN, allowed) - torch.cuda.memory_allocated(device)
 
 
-def _reduction_bytes(model: nn.Module, blocks: Sequence[nn.Module], itemsize: int) -> int:
-    """At the end of backward, FSDP2 copies the whole gradients of the weights outside the blocks into fp32."""
+def _reduced_outside(model: nn.Module, blocks: Sequence[nn.Module]) -> int:
+    """The parameters outside the blocks whose gradients FSDP2 reduces."""
     if not any(isinstance(block, FSDPModule) for block in blocks):
         return 0
     inner = {parameter for block in blocks for parameter in block.parameters()}
-    return (itemsize + 4) * sum(each.numel() for each in model.parameters() if each.requires_grad and each not in inner)
+    return sum(each.numel() for each in model.parameters() if each.requires_grad and each not in inner)
 
 
 def _activations(blocks: Sequence[nn.Module], hidden: Tensor, compiled: bool) -> Activations:

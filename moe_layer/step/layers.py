@@ -111,6 +111,7 @@ class Layers:
         self._asked_compile, self._fitting = compile, Fitting(recompute)
         self._failure: str | None = None
         self._seen: set[Hashable] = set()
+        self._levels: dict[Recompute, dict[nn.Module, str]] = {}
         self._pass: _Pass | None = None
         self._is_prepared = False
         for block in self.blocks:
@@ -236,10 +237,7 @@ class Layers:
         self._adopt(statuses)
         alike = len({status.shape for status in statuses}) == 1
         recompute = self._fitting.recompute
-        levels = (recompute if trains else Recompute("none")).by_layer(
-            [parts.sizes for parts in self._block_parts.values()]
-        )
-        current.levels = dict(zip(self.blocks, levels, strict=True))
+        current.levels = self._levels_at(recompute if trains else Recompute("none"))
         # A compiled layer cannot pad its tokens to the other ranks' count.
         current.compiled = self.compiles_whole and current.may_compile and (alike or not self._exchanges)
         current.checks_shapes = not alike or any(status.is_new for status in statuses)
@@ -258,6 +256,12 @@ class Layers:
         elif self.may_wait:
             self.make_room()
         return current.levels
+
+    def _levels_at(self, recompute: Recompute) -> dict[nn.Module, str]:
+        if recompute not in self._levels:
+            levels = recompute.by_layer([parts.sizes for parts in self._block_parts.values()])
+            self._levels[recompute] = dict(zip(self.blocks, levels, strict=True))
+        return self._levels[recompute]
 
     def _status(self, current: _Pass, hidden: Tensor, tokens: int) -> _Status:
         trains, recompute = torch.is_grad_enabled(), self._fitting.recompute

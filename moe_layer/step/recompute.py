@@ -51,13 +51,18 @@ class Recompute(NamedTuple):
         if self.spared_layers:
             turns = {kind: turn for turn, (kind, _) in enumerate(Counter(kinds).most_common())}
             for index in sorted(range(len(kinds)), key=lambda i: (turns[kinds[i]], -i))[: self.spared_layers]:
-                levels[index] = LEVELS[max(LEVELS.index(self.level) - 1, 0)]
+                levels[index] = level_before(self.level) or self.level
         return levels
+
+
+def level_before(level: str) -> str | None:
+    """The one that repeats a little less."""
+    return LEVELS[index - 1] if (index := LEVELS.index(level)) else None
 
 
 def sparing_most(level: str, layers: int, fits: Callable[[Recompute], bool]) -> Recompute:
     """As many layers as fit take the level before this one. All of them would be that level itself."""
-    counts = range(1, layers if level != LEVELS[0] else 0)
+    counts = range(1, layers if level_before(level) else 0)
     return Recompute(level, bisect.bisect_left(counts, True, key=lambda count: not fits(Recompute(level, count))))
 
 

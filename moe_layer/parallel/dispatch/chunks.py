@@ -33,6 +33,11 @@ def plan_chunks(tokens: int, top_k: int, ranks: int, experts_per_rank: int, row_
     return chunks
 
 
+def visited_ranks(top_k: int, ranks: int) -> float:
+    """How many of the ranks hold one of a token's experts, on average under an even routing."""
+    return ranks * (1 - (1 - 1 / ranks) ** top_k)
+
+
 def keeps_gathered_tokens(top_k: int, ranks: int) -> bool:
     """Only where most of them usually have work on this rank. Otherwise backward gathers them again."""
-    return 1 - (1 - 1 / ranks) ** top_k >= 0.5
+    return visited_ranks(top_k, ranks) >= ranks / 2

@@ -14,6 +14,7 @@ from moe_layer.core.checks import require, require_one_of
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
+from moe_layer.parallel.dispatch.chunks import visited_ranks
 from moe_layer.parallel.dispatch.fixed import FixedDispatcher
 from moe_layer.parallel.dispatch.traffic import TrafficMeter
 from moe_layer.parallel.groups import COLLECTIVE_SMS, new_group_beside_others, uses_nccl
@@ -48,7 +49,7 @@ def connect(stacks: list[Experts], mesh: DeviceMesh, dispatch: str | None, max_r
 
 def suits_fixed_dispatch(configs: Iterable[MoEConfig], ep: int) -> bool:
     """It sends every token to every rank. In a node, compiled layers win that back unless most rows are dead."""
-    live = min(1 - (1 - 1 / ep) ** config.top_k for config in configs)
+    live = min(visited_ranks(config.top_k, ep) / ep for config in configs)
     return live >= (_FEWEST_LIVE_IN_A_NODE if ep <= _NODE_GPUS else _FEWEST_LIVE_BETWEEN_NODES)
 
 

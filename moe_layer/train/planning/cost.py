@@ -1,7 +1,7 @@
 """The time of a step on H100s, well enough to rank the choices and to give a user its order."""
 
 from moe_layer.core.long_calls import token_chunks
-from moe_layer.parallel.dispatch.chunks import Chunk
+from moe_layer.parallel.dispatch.chunks import Chunk, visited_ranks
 from moe_layer.step.activations import LayerSizes
 from moe_layer.step.halves import LEAST_MICRO_BATCHES
 from moe_layer.step.recompute import repeats_whole_layers
@@ -114,8 +114,7 @@ def _fp8_gain(setup: Setup, layer: LayerSizes, level: str) -> float:
         return 0
     hidden, top_k = setup.model.hidden, layer.moe.top_k
     flops = top_k * (4 * layer.experts / layer.moe.num_experts + (level != "none") * 2 * hidden * layer.up_width)
-    visited_ranks = setup.ep * (1 - (1 - 1 / setup.ep) ** top_k)
-    numbers = (1 + (level != "none") + 2 * visited_ranks) * hidden + top_k * layer.up_width
+    numbers = (1 + (level != "none") + 2 * visited_ranks(top_k, setup.ep)) * hidden + top_k * layer.up_width
     return _FP8_GAIN * flops / _FLOPS - numbers * (setup.itemsize + 1) / _MEMORY_BYTES
 
 

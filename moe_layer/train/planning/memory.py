@@ -2,7 +2,7 @@
 
 from moe_layer.optim.offload import staging_bytes
 from moe_layer.optim.rules import RULES
-from moe_layer.step.activations import UNUSED, loss_bytes
+from moe_layer.step.activations import UNUSED, loss_bytes, reduction_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
 GIB = 2**30
@@ -93,7 +93,7 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
     loss = loss_bytes(whole, model.hidden, model.head // model.hidden, size, trains=head > 0, fused=setup.fused_loss)
     reduction: float
     if setup.zero_stage is None:
-        reduction = root * (size + 4)  # FSDP2 copies the root's gradients into an fp32 buffer
+        reduction = reduction_bytes(root, size)
     else:
         reduction = 4 * setup.trained / setup.ranks * (not choice.offloads)
     return [

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from moe_layer.step.recompute import LEVELS
+from moe_layer.step.recompute import level_before
 from moe_layer.train.models.source import Source
 from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import GIB, memory_parts, peak_bytes, usable_bytes
@@ -53,8 +53,8 @@ class Plan:
         sequences = f"{choice.micro_batch_size} sequence{'s' if choice.micro_batch_size > 1 else ''}"
         reduced = "once a step" if choice.reduces_once or count == 1 else "after each micro-batch"
         plan = f"Plan: {batches} of {sequences} on each GPU, train.recompute={choice.recompute}"
-        if choice.spared_layers and choice.recompute != LEVELS[0]:
-            plan += f", but {LEVELS[LEVELS.index(choice.recompute) - 1]} in {choice.spared_layers} of the layers"
+        if choice.spared_layers and (less := level_before(choice.recompute)):
+            plan += f", but {less} in {choice.spared_layers} of the layers"
         return [f"{plan}, gradients reduced {reduced}", *self.reasons]
 
     def advice(self) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moe_layer.step.recompute import LEVELS, Recompute, sparing_most
+from moe_layer.step.recompute import LEVELS, Recompute, level_before, sparing_most
 from moe_layer.train.planning.cost import attention_seconds, step_seconds
 from moe_layer.train.planning.memory import peak_bytes, usable_bytes
 from moe_layer.train.planning.setup import Choice, Setup
@@ -55,8 +55,8 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
 
 def _may_spare(setup: Setup, choice: Choice, fitting: list[Choice]) -> bool:
     """Where the level before it does not fit as a whole."""
-    earlier = LEVELS[: LEVELS.index(choice.recompute)]
-    return setup.recompute is None and bool(earlier) and choice._replace(recompute=earlier[-1]) not in fitting
+    less = level_before(choice.recompute)
+    return setup.recompute is None and less is not None and choice._replace(recompute=less) not in fitting
 
 
 def _sparing(setup: Setup, choice: Choice, room: int) -> Choice:
