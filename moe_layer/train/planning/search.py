@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from moe_layer.step.recompute import LEVELS, Recompute, level_before, sparing_most
 from moe_layer.train.planning.cost import attention_seconds, step_seconds
-from moe_layer.train.planning.memory import peak_bytes, usable_bytes
+from moe_layer.train.planning.memory import GIB, peak_bytes, usable_bytes
 from moe_layer.train.planning.setup import Choice, Setup
 
 _AS_QUICK = 1.01  # less is not worth memory
 _CLEARLY_SMALLER = 0.95
 _MOST_RANKS = 4096  # that a remedy names
 _SHORTEST_ROW = 512
-_LONGEST_FOR_SHORT_DOCUMENTS = 8192  # tokens; a job asks for longer sequences because its documents are long
+_LONGEST_FOR_ANY_DOCUMENTS = 8192  # tokens; a job asks for longer sequences because its documents are long
 
 
 def choose(setup: Setup, room: int) -> Choice:
-    """Of those that fit and are about the quickest, the smallest. If nothing fits, the smallest of all.
+    """Of those that fit and are about the quickest, the least burdensome. If nothing fits, the smallest of all.
 
     State on the host and split sequences come into question only if nothing fits without them.
     """
@@ -26,7 +26,7 @@ def choose(setup: Setup, room: int) -> Choice:
         fitting += [_sparing(setup, choice, room) for choice in fitting if _may_spare(setup, choice, fitting)]
         seconds = {choice: _seconds(setup, choice) for choice in fitting}
         quick = [choice for choice in fitting if seconds[choice] <= _AS_QUICK * min(seconds.values())]
-        return min(quick, key=lambda choice: (choice.offloads, choice.cp, peak_bytes(setup, choice)))
+        return min(quick, key=lambda choice: (*_burdens(setup, choice), seconds[choice]))
     return min(_choices(setup), key=lambda choice: peak_bytes(setup, choice))
 
 
@@ -53,6 +53,11 @@ def remedies(setup: Setup, gpu_bytes: int) -> list[str]:
     return []
 
 
+def _burdens(setup: Setup, choice: Choice) -> tuple[int, ...]:
+    """Layers that are spared must be compiled once more."""
+    return choice.offloads, choice.cp, peak_bytes(setup, choice) // GIB, choice.spared_layers > 0
+
+
 def _may_spare(setup: Setup, choice: Choice, fitting: list[Choice]) -> bool:
     """Where the level before it does not fit as a whole."""
     less = level_before(choice.recompute)
@@ -67,8 +72,9 @@ def _sparing(setup: Setup, choice: Choice, room: int) -> Choice:
 
 
 def _seconds(setup: Setup, choice: Choice) -> float:
-    setup, has_long_documents = setup.under(choice), setup.seq_len > _LONGEST_FOR_SHORT_DOCUMENTS
-    return step_seconds(setup, choice) + (attention_seconds(setup, choice) if has_long_documents else 0)
+    """The data is not read, so the choice must suit short documents and whole sequences alike."""
+    setup, whole_share = setup.under(choice), 1 if setup.seq_len > _LONGEST_FOR_ANY_DOCUMENTS else 0.5
+    return step_seconds(setup, choice) + whole_share * attention_seconds(setup, choice)
 
 
 def _choices(setup: Setup) -> Iterator[Choice]:

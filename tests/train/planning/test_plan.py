@@ -49,6 +49,11 @@ def test_spare_memory_lets_some_layers_recompute_less_unless_the_level_is_given(
     assert whole_peak < peak - 1
 
 
+def test_where_short_documents_leave_the_choice_open_attention_is_not_repeated(capsys):
+    assert main(["plan", QWEN, "parallel.ep=8", "optimizer.precision=lean"]) == 0
+    assert re.search(r"train\.recompute=(most|experts)", capsys.readouterr().out)
+
+
 def test_a_job_that_cannot_fit_is_told_of_changes_that_each_make_it_fit(capsys):
     settings = [QWEN, "parallel.ep=4", "--gpus", "4", "optimizer.offload=false"]
     assert main(["plan", *settings]) == 1
