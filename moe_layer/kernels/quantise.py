@@ -11,9 +11,9 @@ from moe_layer.core import types
 from moe_layer.core.types import Fp8
 from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch
 
-BLOCK = tl.constexpr(types.FP8_BLOCK)
-_LARGEST = tl.constexpr(types.FP8_LARGEST)
-_BLOCKS_A_PROGRAM = tl.constexpr(32)
+BLOCK, _LARGEST = tl.constexpr(types.FP8_BLOCK), tl.constexpr(types.FP8_LARGEST)
+_BLOCKS_A_TURN = tl.constexpr(32)
+_MOST_PROGRAMS = 8192  # they take turns, since starting one for each of a worst case's dead rows is not free
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -49,9 +49,9 @@ def dequantise_rows(rows: Fp8, dtype: torch.dtype, row_of_pair: Tensor | None = 
 
 
 def _launch_on_blocks(kernel: Any, like: Tensor, row_of_pair: Tensor | None, *tensors: Tensor | None) -> None:
-    (rows, width), top_k = like.shape, 1 if row_of_pair is None else row_of_pair.shape[1]
-    blocks = rows * _blocks_in(width)
-    launch(kernel, (cdiv(blocks, _BLOCKS_A_PROGRAM.value),), like.device, *tensors, row_of_pair, blocks, width, top_k)
+    blocks, top_k = len(like) * _blocks_in(like.shape[1]), 1 if row_of_pair is None else row_of_pair.shape[1]
+    programs = min(cdiv(blocks, _BLOCKS_A_TURN.value), _MOST_PROGRAMS)
+    launch(kernel, (programs,), like.device, *tensors, row_of_pair, blocks, like.shape[1], top_k)
 
 
 def _blocks_in(size: int) -> int:
@@ -91,10 +91,10 @@ def scale_for(largest):
 
 
 @triton.jit
-def _my_blocks(row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
-    """This program's blocks and their elements, each with its mask. The last block of a row may be short."""
+def _blocks_of(turn, row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
+    """A turn's blocks and their elements, each with its mask. The last block of a row may be short."""
     ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    block = tl.program_id(0).to(tl.int64) * _BLOCKS_A_PROGRAM + tl.arange(0, _BLOCKS_A_PROGRAM)[:, None]
+    block = tl.cast(turn, tl.int64) * _BLOCKS_A_TURN + tl.arange(0, _BLOCKS_A_TURN)[:, None]
     elements, live = block * BLOCK + tl.arange(0, BLOCK)[None, :], block < blocks
     if row_of_pair is not None:
         slots = tl.arange(0, triton.next_power_of_2(K))[None, :]
@@ -111,8 +111,8 @@ def _my_blocks(row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
 def moe_quantise_rows(rows, values, scales, live_rows, row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
     if live_rows is not None:
         blocks = tl.load(live_rows).to(tl.int64) * ((WIDTH + BLOCK - 1) // BLOCK)
-    if tl.program_id(0).to(tl.int64) * _BLOCKS_A_PROGRAM < blocks:
-        block, live, elements, inside = _my_blocks(row_of_pair, blocks, WIDTH, K)
+    for turn in range(tl.program_id(0), tl.cdiv(blocks, _BLOCKS_A_TURN), tl.num_programs(0)):
+        block, live, elements, inside = _blocks_of(turn, row_of_pair, blocks, WIDTH, K)
         wide = tl.load(rows + elements, inside, 0.0).to(tl.float32)
         scale, inverse = scale_for(tl.max(tl.abs(wide), 1, keep_dims=True))
         narrow = (wide * inverse).to(tl.float8e4nv)
@@ -125,8 +125,10 @@ def moe_quantise_rows(rows, values, scales, live_rows, row_of_pair, blocks, WIDT
 
 @triton.jit(do_not_specialize=["blocks"])
 def moe_dequantise_rows(values, scales, out, row_of_pair, blocks, WIDTH: tl.constexpr, K: tl.constexpr):
-    block, live, elements, inside = _my_blocks(row_of_pair, blocks, WIDTH, K)
-    tl.store(out + elements, tl.load(values + elements, inside).to(tl.float32) * tl.load(scales + block, live), inside)
+    for turn in range(tl.program_id(0), tl.cdiv(blocks, _BLOCKS_A_TURN), tl.num_programs(0)):
+        block, live, elements, inside = _blocks_of(turn, row_of_pair, blocks, WIDTH, K)
+        wide = tl.load(values + elements, inside).to(tl.float32)
+        tl.store(out + elements, wide * tl.load(scales + block, live), inside)
 
 
 @triton.jit

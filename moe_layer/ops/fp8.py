@@ -24,7 +24,7 @@ def require_fp8_fits(hidden_size: int, intermediate_size: int) -> None:
 def quantise_rows(rows: Tensor) -> Fp8:
     """[R, N], with a scale for every 128 columns of a row."""
     width = rows.shape[1]
-    values, scales = _quantise(F.pad(rows, (0, -width % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK)), (2,))
+    values, scales = quantise_blocks(F.pad(rows, (0, -width % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK)), (2,))
     return Fp8(values.flatten(1)[:, :width].contiguous(), scales.squeeze(2))
 
 
@@ -44,7 +44,7 @@ def quantise_matrices(matrices: Tensor, dtype: torch.dtype, interleaved: bool = 
     up GEMM has no registers to spare for separating them.
     """
     _, M, N = matrices.shape
-    values, scales = _quantise(_as_squares(matrices.to(dtype)), (2, 4))
+    values, scales = quantise_blocks(_as_squares(matrices.to(dtype)), (2, 4))
     values, scales = _from_squares(values, M, N), scales.squeeze((2, 4))
     transposed = Fp8(values.mT.contiguous(), scales.mT.contiguous())
     if interleaved:
@@ -75,7 +75,8 @@ def _from_squares(squares: Tensor, rows: int, columns: int) -> Tensor:
     return squares.flatten(3).flatten(1, 2)[:, :rows, :columns]
 
 
-def _quantise(blocks: Tensor, within: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def quantise_blocks(blocks: Tensor, within: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The values and their scales, of which one serves all along the axes `within`."""
     blocks = blocks.detach().float()
     least = blocks.abs().amax(within, keepdim=True) * (1 / FP8_LARGEST)
     exponent = ((least.view(torch.int32) + 0x7FFFFF) >> 23).clamp(min=1)  # rounds up; zeros get the smallest scale

@@ -9,11 +9,11 @@ def _two_to_the(exponent):
     return ((exponent.long() + 1023) << 52).view(torch.float64)  # a GPU's pow is not exact
 
 
-def rounded(values, height=1):
-    """From fp32 to e4m3 (3 bits after the point, exponents from -6), times a power of two per height × 128 block."""
+def rounded(values, height=1, width=128):
+    """From fp32 to e4m3 (3 bits after the point, exponents from -6), times a power of two for each block."""
     values = values.float().double()
     largest = values.abs()
-    for columns in largest.split(128, 1):
+    for columns in largest.split(width, 1):
         for block in [columns] if height == 1 else columns.split(height):
             block[:] = block.amax(1, keepdim=True) if height == 1 else block.max()
     fraction, exponent = largest.frexp()

@@ -116,8 +116,10 @@ def test_the_distance_from_exact_arithmetic(target, variant):
 
 @pytest.mark.parametrize("target", [*INTERPRETED, ON_GPU[1]])
 @pytest.mark.parametrize(("M", "N"), [(256, 256), (384, 192)])
-def test_the_kernels_quantise_as_the_twin_does(target, M, N):
+def test_the_kernels_quantise_as_the_twin_does(target, M, N, monkeypatch):
     from moe_layer.kernels import quantise
+
+    monkeypatch.setattr(quantise, "_MOST_PROGRAMS", 2)
 
     def assert_same(got, want):
         assert torch.equal(got.values.float(), want.values.float())

@@ -14,12 +14,14 @@ from moe_layer.core.assignments import Assignment, assigned
 from moe_layer.core.tracing import call_with_temporary_assignments
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.documents import Documents, Reach
+from moe_layer.hf.fast.fp8_linears import linears_in_fp8
 from moe_layer.hf.fast.mixers import packed_forward
 from moe_layer.hf.fast.norms import norms_in_compiled, norms_outside
 from moe_layer.hf.fast.recurrent import mixers_without_ops, recurrent_mixers, restarting_at, settings_against_waiting
 from moe_layer.hf.internals import CHECKPOINTING_ATTRIBUTE, collect_outputs_into, collected_outputs
 from moe_layer.nn.blocks import find_blocks
 from moe_layer.nn.config import MoEConfig
+from moe_layer.nn.experts import routed_experts
 from moe_layer.step.compiling import hidden_of
 from moe_layer.step.layers import Layers
 from moe_layer.step.recompute import class_forward
@@ -48,7 +50,7 @@ class _Parts(NamedTuple):
     with_moe_config: list[Any]
     mixers: list[nn.Module]
     without_unread_keys: list[Assignment]
-    norm_settings: list[Assignment]
+    quicker_parts: list[Assignment]
 
 
 class DecoderLayers(Layers):
@@ -91,7 +93,7 @@ class DecoderLayers(Layers):
         return [(layer, CHECKPOINTING_ATTRIBUTE, False) for layer in layers]
 
     def run(self, layer: nn.Module, settings: list[Assignment], args: Any, kwargs: Any) -> Any:
-        settings = settings + self._own_checkpointing([layer]) + self._parts[layer].norm_settings
+        settings = settings + self._own_checkpointing([layer]) + self._parts[layer].quicker_parts
         kwargs = {name: value for name, value in kwargs.items() if not name.startswith("output_")}
         if not kwargs.get("return_shared_kv_states"):
             settings += self._parts[layer].without_unread_keys
@@ -138,13 +140,14 @@ class DecoderLayers(Layers):
 
     @functools.cached_property
     def _parts(self) -> dict[nn.Module, _Parts]:
+        in_fp8 = any(experts.config.fp8 for _, experts in routed_experts(self.model))
         return {
             layer: _Parts(
                 packed_attention_settings(layer),
                 [part for part in layer.modules() if isinstance(vars(part).get("config"), MoEConfig)],
                 [child for child in layer.children() if child in self.mixers],
                 self._without_unread_keys(layer),
-                norms_in_compiled(layer),
+                norms_in_compiled(layer) + (linears_in_fp8(layer) if in_fp8 else []),
             )
             for layer in self.blocks
         }

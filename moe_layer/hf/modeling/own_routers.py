@@ -11,7 +11,7 @@ from moe_layer.nn.adopted import AdoptedExperts, BiasPlace
 from moe_layer.nn.config import MoEConfig
 from moe_layer.nn.counting import balances_global_batch
 
-_ROUTER_NAMES = ("gate", "router")
+ROUTER_NAMES = ("gate", "router")
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 # transformers' routers return their logits first. These return probabilities, and a child has the logits.
 _CHILD_WITH_LOGITS = {"Gemma4TextRouter": "proj", "DiffusionGemmaTextRouter": "proj"}
@@ -68,7 +68,7 @@ def connect_router(block: nn.Module, experts: Any) -> None:
 
 
 def _router_of(block: nn.Module) -> nn.Module | None:
-    return next((child for name, child in block.named_children() if name in _ROUTER_NAMES), None)
+    return next((child for name, child in block.named_children() if name in ROUTER_NAMES), None)
 
 
 def _bias_of(block: nn.Module, config: MoEConfig) -> BiasPlace | None:
