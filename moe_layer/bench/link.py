@@ -27,7 +27,7 @@ class ModelledLink:
 
     def carry(self, source: Tensor, target: Tensor, sent_bytes: int, collective: Collective) -> Arrival:
         """Starts filling `target` with copies of `source`."""
-        words = [tensor.reshape(-1).view(torch.int16) for tensor in (source, target)]
+        words = _words(source, target)
         count = len(words[0])
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
@@ -45,9 +45,14 @@ class ModelledLink:
 
 def fill_with_copies(source: Tensor, target: Tensor) -> None:
     """The same reads and writes with no wire: on the current stream, and as fast as memory allows."""
-    source, target = (tensor.reshape(-1).view(torch.int16) for tensor in (source, target))
+    source, target = _words(source, target)
     grid = (triton.cdiv(len(source), _LOCAL_BLOCK),)
     modelled_link[grid](source, target, len(source), len(target) // len(source), 0, _LOCAL_BLOCK)
+
+
+def _words(source: Tensor, target: Tensor) -> list[Tensor]:
+    """A source may have any strides, as the gradient of a sum has."""
+    return [tensor.view(-1).view(torch.int16) for tensor in (source.contiguous(), target)]
 
 
 @triton.jit(do_not_specialize=["copies", "nanoseconds"])

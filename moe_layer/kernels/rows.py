@@ -85,7 +85,8 @@ def group_sums(
     """out[g] = the sum of rows offsets[g] to offsets[g + 1] of `source`, or of `gather_rows(source, index, ...)`."""
     G, H = offsets.shape[0] - 1, source.shape[1]
     out = source.new_empty(G, H)
-    height, block = (4, _column_block(H)) if small_groups else (64, 128)
+    wide = 128 if G * H >= 2**16 else 32  # a rank's few experts must still fill the GPU
+    height, block = (4, _column_block(H)) if small_groups else (8192 // wide, wide)
     grid = (G * cdiv(H, block),)
     launch(moe_group_sums, grid, out.device, source, offsets, index, weights, out, H, top_k, height, block)
     return out

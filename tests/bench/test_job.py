@@ -8,7 +8,7 @@ from moe_layer import MoEConfig, MoELayer, parallelize
 from moe_layer.bench.forced_routing import SKEWED, route_evenly, skew_routing
 from moe_layer.bench.link_rates import link_seconds
 from moe_layer.bench.lone_rank import lone_world
-from moe_layer.bench.mirror import MirrorSlots, mirror_peers
+from moe_layer.bench.mirror import MirrorContext, MirrorSlots, mirror_peers
 from moe_layer.bench.suites import job as job_suite
 from moe_layer.cli import main
 from tests.ranks import run_ranks
@@ -67,6 +67,14 @@ def test_a_rank_that_has_a_quarter_of_a_sequence_counts_a_quarter_of_its_work(th
 def test_with_no_wire_a_gather_still_writes_every_ranks_rows(device):
     rows = torch.randn(67, 40, device=device, dtype=torch.bfloat16)
     assert torch.equal(MirrorSlots(4, experts=8, top_k=2).gather(rows)(), rows.repeat(4, 1))
+
+
+@pytest.mark.gpu
+def test_the_modelled_link_carries_the_gradient_of_a_sum():
+    from moe_layer.bench.link import ModelledLink
+
+    slots = torch.tensor(3.0, device="cuda").expand(8, 5)
+    assert torch.equal(MirrorContext(ModelledLink(slots.device)).swap(slots)(), slots)
 
 
 def test_under_torchrun_it_runs_the_real_ranks(tmp_path):
