@@ -12,7 +12,8 @@ LAST = 32  # queries, which alone get a gradient, so that dense scores stay smal
 
 
 def of_the_last_queries(q, k, v, sinks):
-    q, (k, v) = q[0, :, -LAST:].float(), (x[0].float().repeat_interleave(q.shape[1] // x.shape[1], 0) for x in (k, v))
+    q = q[0, :, -LAST:].float()
+    k, v = (x[0].float().repeat_interleave(len(q) // x.shape[1], 0) for x in (k, v))
     keys = torch.arange(k.shape[1], device=k.device)
     scores = (q @ k.mT * q.shape[2] ** -0.5).masked_fill(keys > keys[-LAST:, None], -torch.inf)
     return torch.cat([scores, sinks.float()[:, None, None].expand(-1, LAST, 1)], 2).softmax(2)[..., :-1] @ v
