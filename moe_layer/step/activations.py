@@ -159,18 +159,20 @@ class Activations:
             width += layer.attention_width
         if recompute in ("none", "experts"):
             width += layer.gemm_width + (0 if moe is None else moe.num_experts)
-            width -= layer.shallow_width if self.compiled and recompute == "experts" else 0
+            width -= layer.shallow_width if self.compiles_whole and recompute == "experts" else 0
             if moe is None and not layer.norms_results:
                 width -= H  # the last GEMM's result is only added to the residual stream
-        # Eager layers choose only between keeping everything and keeping their input.
-        if recompute != "none" and (self.compiled or recompute != "experts"):
-            return tokens * (width if self.compiled else H) * size
+        # Layers that are not compiled whole choose only between keeping everything and keeping their input.
+        if recompute != "none" and (self.compiles_whole or recompute != "experts"):
+            return tokens * (width if self.compiles_whole else H) * size
 
         # The norms' outputs, and a rotated or activated copy of what the inner GEMMs give. Eager norms keep fp32 too.
         width += (H + layer.gemm_width) * (1 if self.compiled else 3)
         width += layer.scans_in_python * _STOCK_SCAN_COPIES * layer.attention_width * 4 / size
         if moe is not None and recompute == "none":
             width += self._kept_for_experts(moe) + self._pairs(moe) * 2 * self.lora_rank
+        elif moe is not None and not self.fixed_dispatch:  # counted dispatch never sends a row twice
+            width += self._rows_received(moe) * H
         return (tokens * width + self.lora_rank * layer.expert_adapters / self.ep) * size
 
     def _kept_for_experts(self, moe: MoEConfig) -> float:
@@ -198,7 +200,7 @@ class Activations:
             return total + recurrence
 
         at_once = self._tokens_at_once(moe, tokens)
-        if self.compiled and recompute != "none":  # the op repeats its up GEMM for those tokens alone
+        if self.compiles_whole and recompute != "none":  # the op repeats its up GEMM for those tokens alone
             total -= (tokens - at_once) * self._kept_for_experts(moe) * size
         in_one_pass = at_once * self._pairs(moe) * (self._pair_scratch(layer) + H * size)
         exchanged = 2 * at_once * self._rows_received(moe) * H * size

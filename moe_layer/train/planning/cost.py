@@ -48,7 +48,7 @@ def step_seconds(setup: Setup, choice: Choice) -> float:
 def attention_seconds(setup: Setup, choice: Choice) -> float:
     """What a step takes longer when each sequence is one document."""
     seconds = sum(
-        count * (_mixing_seconds(layer, level, setup.seq_len / 2) - _mixing_seconds(layer, level, _short_keys(setup)))
+        count * (_mixing_seconds(setup, layer, level, setup.seq_len) - _mixing_seconds(setup, layer, level))
         for (layer, level), count in setup.activations.kinds(choice.by_layer).items()
     )
     return setup.rows * setup.run_tokens * seconds * _LONG_DOCUMENTS_SHARE
@@ -104,7 +104,7 @@ def _layer_seconds(setup: Setup, layer: LayerSizes, level: str) -> float:
     slots = min(setup.ep, 2 * top_k) if setup.ep > 1 else 0
     row_passes = _ROW_PASSES + (_ADAPTER_PASSES if setup.lora_rank and setup.adapts_experts else 0)
     numbers = passes * (hidden + layer.gemm_width) + (row_passes * top_k + _SLOT_PASSES * slots) * hidden
-    mixing = _mixing_seconds(layer, level, _short_keys(setup))
+    mixing = _mixing_seconds(setup, layer, level)
     return flops / _FLOPS + numbers * setup.itemsize / _MEMORY_BYTES + mixing - _fp8_gain(setup, layer, level)
 
 
@@ -118,14 +118,11 @@ def _fp8_gain(setup: Setup, layer: LayerSizes, level: str) -> float:
     return _FP8_GAIN * flops / _FLOPS - numbers * (setup.itemsize + 1) / _MEMORY_BYTES
 
 
-def _short_keys(setup: Setup) -> float:
-    return min(_SHORT_DOCUMENTS, setup.seq_len / 2)
-
-
-def _mixing_seconds(layer: LayerSizes, level: str, keys: float) -> float:
-    """Of attention for one query that sees so many keys, unless a window hides some, or of the recurrence."""
-    keys = _RECURRENCE_KEYS if layer.recurrent else min(keys, layer.window or keys)
-    return 12 * layer.attention_width * keys / _ATTENTION_FLOPS * (1 + _ATTENTION_FORWARD * (level == "all"))
+def _mixing_seconds(setup: Setup, layer: LayerSizes, level: str, keys: float = _SHORT_DOCUMENTS) -> float:
+    """Of attention for one query that sees so many keys, or as many as it can, or of the recurrence."""
+    keys = _RECURRENCE_KEYS if layer.recurrent else min(keys, setup.seq_len / 2, layer.window or keys)
+    is_repeated = level == "all" if setup.activations.compiles_whole else repeats_whole_layers(level)
+    return 12 * layer.attention_width * keys / _ATTENTION_FLOPS * (1 + _ATTENTION_FORWARD * is_repeated)
 
 
 def _micro_batch_seconds(setup: Setup, choice: Choice) -> float:

@@ -21,6 +21,10 @@ MEASURED = [
     (f"model=qwen3.5-35b-a3b {LORA} model.quantize=nf4", 4, "experts", 8, 73.0),
     (f"{GPT_OSS} {LORA} model.quantize=mxfp4 --gpu-memory 24", 2, "most", 0, 20.4),
     (f"{QWEN} {LORA} {LEAN} model.quantize=nf4 train.seq_len=2048 --gpu-memory 24", 1, "all", 0, 21.5),
+    (f"{QWEN} parallel.ep=8 train.global_batch_size=1 train.seq_len=131072", 1, "all", 21, 71.9),
+    (f"{QWEN} parallel.ep=16 train.global_batch_size=1 train.seq_len=262144", 1, "most", 0, 38.5),
+    (f"{QWEN} parallel.ep=4 optimizer.offload=true", 4, "experts", 0, 70.1),
+    (f"{GPT_OSS} parallel.ep=2 train.global_batch_size=6 optimizer.offload=true", 1, "experts", 0, 73.1),
     (f"model=gpt-oss-120b {LORA} {LEAN} model.quantize=mxfp4", 4, "all", 0, 73.1),
 ]
 
@@ -28,8 +32,16 @@ MEASURED = [
 @pytest.mark.parametrize(("settings", "micro_batch", "recompute", "spared", "reserved"), MEASURED)
 def test_the_planned_peak_is_within_a_tenth_of_what_ran(settings, micro_batch, recompute, spared, reserved, capsys):
     ran = f"train.micro_batch_size={micro_batch} train.recompute={recompute} train.spared_layers={spared}"
-    assert main(["plan", *ran.split(), "optimizer.offload=false", *settings.split()]) == 0
+    assert (
+        main(["plan", *ran.split(), *["optimizer.offload=false"] * ("offload" not in settings), *settings.split()]) == 0
+    )
     assert float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(reserved, rel=0.1)
+
+
+def test_under_counted_dispatch_a_layer_that_is_not_repeated_keeps_the_rows_that_arrived(capsys):
+    settings = [QWEN, "parallel.ep=16", "train.global_batch_size=16", "train.seq_len=16384", "train.recompute=experts"]
+    settings += ["parallel.cp=1", "optimizer.offload=false"]
+    assert [main(["plan", *settings, f"parallel.dispatch={each}"]) for each in ("fixed", "counted")] == [0, 1]
 
 
 def test_spare_memory_lets_some_layers_recompute_less_unless_the_level_is_given(capsys):
