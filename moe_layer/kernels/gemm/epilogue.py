@@ -160,34 +160,46 @@ def _activation_grad(
     REQUEST: tl.constexpr,
     COLLECT: tl.constexpr,
 ):
-    left = patch.n * PLAN.block_n
-    requests = _request_halves(saved, patch, left, PLAN, REQUEST)
-    scale_grad = 0.0
-    for i in tl.static_range(len(subtiles)):
-        column, grad = left + i * PLAN.subtile, subtiles[i]
-        gate = COLLECT(saved, requests[0], grad, PLAN)
-        up = COLLECT(saved, requests[1], grad, PLAN) if PLAN.gated else gate
-        if i + 1 < len(subtiles):  # in flight while this subtile is worked on
-            requests = _request_halves(saved, patch, column + PLAN.subtile, PLAN, REQUEST)
-
-        value, by_gate, by_up = _activation_of(gate, up, patch, column, extras, PLAN)
-        if PLAN.pre_mul:
-            scale_grad += tl.sum(grad * (by_gate * gate + by_up * up if PLAN.gated else by_gate * gate), 1)
-        else:
-            scale_grad += tl.sum(grad * value, 1)
-            value *= patch.scale
-        # With pre_mul a bias needs the gradient unscaled, so the caller scales it afterwards.
-        if not PLAN.pre_mul or extras.bias is None:
-            grad *= patch.scale
-
-        if results.out is not None:
-            sink = STORE(sink, results.out, value, patch, column, PLAN, False)
-        if results.gate is not None:
-            sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
-
+    left, scale_grad = patch.n * PLAN.block_n, patch.rows * 0.0
+    if PLAN.schedule == "cooperative":
+        # Unrolled, the code of both consumers would outgrow the instruction cache. So the subtiles move up in turn.
+        for i in range(len(subtiles)):
+            column, grad, subtiles = left + i * PLAN.subtile, subtiles[0], subtiles[1:] + subtiles[-1:]
+            gate, up = _collect_halves(saved, _request_halves(saved, patch, column, PLAN, REQUEST), grad, PLAN, COLLECT)
+            sink, part = _subtile_grad(grad, gate, up, patch, column, results, extras, sink, PLAN, STORE)
+            scale_grad += part
+    else:
+        requests = _request_halves(saved, patch, left, PLAN, REQUEST)
+        for i in tl.static_range(len(subtiles)):
+            column, grad = left + i * PLAN.subtile, subtiles[i]
+            gate, up = _collect_halves(saved, requests, grad, PLAN, COLLECT)
+            if i + 1 < len(subtiles):  # in flight while this subtile is worked on
+                requests = _request_halves(saved, patch, column + PLAN.subtile, PLAN, REQUEST)
+            sink, part = _subtile_grad(grad, gate, up, patch, column, results, extras, sink, PLAN, STORE)
+            scale_grad += part
     if extras.scale_grad is not None:
         _store_parts(extras.scale_grad, scale_grad, patch, PLAN)
     return sink
+
+
+@triton.jit
+def _subtile_grad(grad, gate, up, patch, column, results, extras, sink, PLAN: tl.constexpr, STORE: tl.constexpr):
+    """Returns the next sink, and these columns' part of the routing weights' gradient."""
+    value, by_gate, by_up = _activation_of(gate, up, patch, column, extras, PLAN)
+    if PLAN.pre_mul:
+        part = tl.sum(grad * (by_gate * gate + by_up * up if PLAN.gated else by_gate * gate), 1)
+    else:
+        part = tl.sum(grad * value, 1)
+        value *= patch.scale
+    # With pre_mul a bias needs the gradient unscaled, so the caller scales it afterwards.
+    if not PLAN.pre_mul or extras.bias is None:
+        grad *= patch.scale
+
+    if results.gate is not None:
+        sink = _store_hidden_grad(grad * by_gate, grad * by_up, patch, column, results, sink, PLAN, STORE)
+    if results.out is not None:
+        sink = STORE(sink, results.out, value, patch, column, PLAN, False)
+    return sink, part
 
 
 @triton.jit
@@ -204,6 +216,12 @@ def _store_parts(parts, sums, patch, PLAN: tl.constexpr):
 def _request_halves(saved, patch, column, PLAN: tl.constexpr, REQUEST: tl.constexpr):
     gate = REQUEST(saved, patch, column, 0, PLAN)
     return gate, REQUEST(saved, patch, column, 1, PLAN) if PLAN.gated else gate
+
+
+@triton.jit
+def _collect_halves(saved, requests, like, PLAN: tl.constexpr, COLLECT: tl.constexpr):
+    gate = COLLECT(saved, requests[0], like, PLAN)
+    return gate, COLLECT(saved, requests[1], like, PLAN) if PLAN.gated else gate
 
 
 @triton.jit
