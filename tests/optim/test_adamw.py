@@ -105,7 +105,7 @@ def test_what_lean_cannot_do_is_refused(engine, betas, message):
 
 
 def moving_at_every_look(found):
-    sys.modules["moe_layer.parallel.rebalancing.rebalance"].even_out = lambda load, slots, ranks: (slots + 1) % 4
+    sys.modules["moe_layer.parallel.rebalancing.rebalance"].even_out = lambda load, slots, _: (slots + 1) % len(slots)
 
 
 def test_a_lean_job_resumes_exactly_and_in_another_layout(tmp_path):

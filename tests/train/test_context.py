@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoConfig
 
 from moe_layer.cli import main
@@ -14,6 +15,7 @@ from moe_layer.train.planning.resolve import Hardware, resolve
 from moe_layer.train.run.request import Start, request_of
 from moe_layer.train.settings.arguments import parse
 from tests.hf.fast.test_context import with_slow_decay
+from tests.oracle import relative_error
 from tests.train.jobs import Job
 from tests.train.planning.test_plan import QWEN, parts_of
 from tests.train.stock import LIKE_SGD, SIZES, save_stock
@@ -173,7 +175,7 @@ def test_sequences_are_split_when_nothing_else_fits_and_the_host_is_used_only_if
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_nccl_replayed_graphs_follow_the_unsplit_job(family, device, tmp_path):
+def test_on_nccl_replayed_graphs_follow_one_process_in_fp32(family, device, tmp_path):
     """In bf16, and wide enough for the Hopper kernels. A CPU only traces the same job."""
     wide = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05}
     wide |= {name: 128 for name in FAMILIES[family] if name.endswith(("intermediate_size", "head_dim"))}
@@ -181,10 +183,15 @@ def test_on_nccl_replayed_graphs_follow_the_unsplit_job(family, device, tmp_path
     run = (*BALANCING, "train.epochs=null", "train.steps=5", "train.eval_every=3", "train.precision=bf16")
     run += ("train.seq_len=256", "train.global_batch_size=4", "train.micro_batch_size=1", "parallel.ep=2")
     run += (f"train.device={device}", "optimizer.lr=0.0003")
-    want, got = (Job(tmp_path / name, *run, model=(f"model={tmp_path / 'base'}",)) for name in ("whole", "split"))
-    want.run(*EAGER, "parallel.dispatch=counted", ranks=2, device=device)
+    model = (f"model={tmp_path / 'base'}",)
+    start, want, got = (Job(tmp_path / name, *run, model=model) for name in ("start", "whole", "split"))
+    want.run(*EAGER, "parallel.ep=1", "train.device=cpu", "train.precision=fp32")
     fast = ("parallel.cp=2", "parallel.dispatch=fixed", "train.compile=true", "train.recompute=most")
     outcomes = got.run(*fast, ranks=2, device=device, patch=counting_replays if device == "cuda" else without_inductor)
     assert not any("eagerly" in outcome.output for outcome in outcomes), outcomes[0].output
     assert device == "cpu" or all(outcome.found for outcome in outcomes), outcomes[0].output
     assert_follows(got, want, 2e-2)
+    start.run(*EAGER, "parallel.ep=1", "train.device=cpu", "train.steps=1", "optimizer.lr=1e-30")
+    ours, theirs, first = (parameters_to_vector(map(job.weights().get, want.weights())) for job in (got, want, start))
+    # AdamW's first updates follow the gradient's sign, which bf16 flips where the gradient is small.
+    assert relative_error(ours - first, theirs - first) < 0.2
