@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.core.backends import is_hopper
 from moe_layer.core.op_roles import declare_role
+from moe_layer.core.private_api import private_api_of
 from moe_layer.ops.fp8 import quantise_blocks
 
 
@@ -36,9 +38,10 @@ def _row_by_row(left: Tensor, right: Tensor) -> Tensor:
 
 @torch.library.custom_op("moe_layer::fp8_product", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _product(a_scales: Tensor, b_scales: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    if a.is_cuda and a.numel():
+    if not (is_hopper(a.device) and a.numel()):  # the experts are emulated there too
+        return ((a.float() * a_scales) @ (b.float() * b_scales)).bfloat16()
+    with private_api_of("torch"):
         return torch._scaled_mm(a, b, a_scales.contiguous(), b_scales.contiguous(), out_dtype=torch.bfloat16)
-    return ((a.float() * a_scales) @ (b.float() * b_scales)).bfloat16()
 
 
 _product.register_fake(lambda a_scales, b_scales, a, b: a.new_empty(a.shape[0], b.shape[1], dtype=torch.bfloat16))

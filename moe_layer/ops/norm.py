@@ -68,9 +68,8 @@ def _backward(
     if _uses_kernels(x):
         from moe_layer.kernels import norm  # imports Triton
 
-        norm.backward(
-            dy, x, gate if gate is None or gate.stride(1) == 1 else gate.contiguous(), gain, eps, group, results
-        )
+        gate = gate if gate is None or gate.stride(1) == 1 else gate.contiguous()
+        norm.backward(dy, x, gate, gain, eps, group, results)
         return results
 
     def mean(values: Tensor) -> Tensor:

@@ -57,7 +57,8 @@ def _with_our_backward(norm: Any, x: Tensor, gate: Tensor | None = None) -> Tens
 
 
 def _on_our_op(norm: Any, x: Tensor) -> Tensor:
-    if getattr(norm, "weight", x).dtype != x.dtype:  # families differ in which of the two the result then has
+    # Given two dtypes, families differ in which of them the result has.
+    if torch.compiler.is_compiling() or getattr(norm, "weight", x).dtype != x.dtype:
         return type(norm).forward(norm, x)
     return rms_norm(x, _gain_of(norm), norm.moe_form.eps)
 
@@ -70,7 +71,7 @@ def _form_of(norm: nn.Module) -> _Form | None:
     """None unless a trial shows that it computes what our op does."""
     eps = next((each for name in _EPS_NAMES if isinstance(each := getattr(norm, name, None), float)), None)
     weights, others = dict(norm.named_parameters()), list(inspect.signature(norm.forward).parameters)[1:]
-    is_plain = weights.keys() <= {"weight"} and all(each.ndim == 1 for each in weights.values())
+    is_plain = weights.keys() <= {"weight"} and all(each.ndim == 1 and len(each) for each in weights.values())
     if eps is None or not is_plain or others not in ([], ["gate"]) or "forward" in vars(norm):
         return None
     width, group = len(weights.get("weight", range(_TRIAL_WIDTH))), getattr(norm, "group_size", None)

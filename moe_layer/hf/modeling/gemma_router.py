@@ -37,8 +37,8 @@ class _QuickerSteps(TorchFunctionMode):
         return (_top_k if function is torch.topk else function)(*args, **(kwargs or {}))
 
 
-def _top_k(scores: Tensor, k: int, dim: int = -1) -> tuple[Tensor, Tensor]:
-    if scores.ndim != 2 or dim not in (-1, 1):
-        return scores.topk(k, dim)
+def _top_k(scores: Tensor, k: int, dim: int = -1, **others: Any) -> tuple[Tensor, Tensor]:
+    if others or scores.ndim != 2 or dim not in (-1, 1):
+        return scores.topk(k, dim, **others)
     ids = choose(scores.detach(), ChoiceRule.largest(k), None, None, 1, backend="auto").expert_ids
     return scores.gather(1, ids), ids

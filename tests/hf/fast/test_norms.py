@@ -64,3 +64,13 @@ def test_a_lone_norm_is_left_to_the_compiler_unless_it_is_gated():
 @pytest.mark.parametrize(("norm", "is_ours"), UNGATED, ids=lambda each: type(each).__name__)
 def test_outside_the_layers(norm, is_ours):
     assert runs_on_our_op(norm, norms_outside(nn.Sequential(norm), []), norm) == is_ours
+
+
+def test_a_norm_whose_weight_zero_3_has_taken_away_stays_as_it_is():
+    assert norms_outside(nn.Sequential(Qwen3MoeRMSNorm(0)), []) == []
+
+
+def test_within_a_users_own_compilation_the_last_norm_is_the_compilers():
+    norm = Qwen3MoeRMSNorm(8)
+    run = torch.compile(lambda x: norm(x), backend="aot_eager", fullgraph=True)
+    assert not runs_on_our_op(norm, norms_outside(nn.Sequential(norm), []), run)
