@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_layer.core import types
+from moe_layer.core.custom_ops import kernel_op
 from moe_layer.core.types import Fp8
-from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch
+from moe_layer.kernels.runtime.launch import cdiv, launch
 
 BLOCK, _LARGEST = tl.constexpr(types.FP8_BLOCK), tl.constexpr(types.FP8_LARGEST)
 _BLOCKS_A_TURN = tl.constexpr(32)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role, kernel_op
 from moe_layer.core.types import Choice, ChoiceRule
-from moe_layer.kernels.runtime.launch import cdiv, kernel_op, launch, next_power_of_2
+from moe_layer.kernels.runtime.launch import cdiv, launch, next_power_of_2
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 

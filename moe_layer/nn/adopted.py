@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.core.checks import require
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role
 from moe_layer.core.precision import accumulation_dtype, is_autocast
 from moe_layer.core.types import PLAIN, ChoiceRule, Routing
 from moe_layer.nn.counting import LoadCounter, balances_global_batch

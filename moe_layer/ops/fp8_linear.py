@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_layer.core.backends import is_hopper
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role, kernel_op
 from moe_layer.core.private_api import private_api_of
 from moe_layer.ops.fp8 import quantise_blocks
 
@@ -36,7 +36,7 @@ def _row_by_row(left: Tensor, right: Tensor) -> Tensor:
     return _product(a_scales, b_scales.T, a, b.T)
 
 
-@torch.library.custom_op("moe_layer::fp8_product", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+@kernel_op("fp8_product")
 def _product(a_scales: Tensor, b_scales: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if not (is_hopper(a.device) and a.numel()):  # the experts are emulated there too
         return ((a.float() * a_scales) @ (b.float() * b_scales)).bfloat16()

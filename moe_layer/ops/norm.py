@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer.core.backends import resolve_backend
+from moe_layer.core.custom_ops import kernel_op
 from moe_layer.core.precision import accumulation_dtype
 
 _PROGRAMS = 512  # of the backward kernel, each of which leaves a part of the gain's gradient
@@ -60,7 +61,7 @@ def _forward(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return y
 
 
-@torch.library.custom_op("moe_layer::norm_backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+@kernel_op("norm_backward")
 def _backward(
     dy: Tensor, x: Tensor, gate: Tensor | None, gain: Tensor | None, eps: float, group: int, trains_gain: bool
 ) -> list[Tensor]:

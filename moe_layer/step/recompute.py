@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from moe_layer.core.op_roles import Role, role_of
+from moe_layer.core.custom_ops import Role, role_of
 from moe_layer.core.tracing import hush_selective_checkpoints
 
 LEVELS = ("none", "experts", "most", "all")

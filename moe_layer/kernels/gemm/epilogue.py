@@ -161,8 +161,7 @@ def _activation_grad(
     COLLECT: tl.constexpr,
 ):
     left, scale_grad = patch.n * PLAN.block_n, patch.rows * 0.0
-    if PLAN.schedule == "cooperative":
-        # Unrolled, the code of both consumers would outgrow the instruction cache. So the subtiles move up in turn.
+    if PLAN.loops_over_subtiles:  # a loop cannot index a tuple, so the subtiles move up in turn
         for i in range(len(subtiles)):
             column, grad, subtiles = left + i * PLAN.subtile, subtiles[0], subtiles[1:] + subtiles[-1:]
             gate, up = _collect_halves(saved, _request_halves(saved, patch, column, PLAN, REQUEST), grad, PLAN, COLLECT)

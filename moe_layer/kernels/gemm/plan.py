@@ -151,6 +151,11 @@ class Plan:
         return self.block_n // self.subtile * (1 + self.gated) if self.kind == "activation_grad" else 0
 
     @property
+    def loops_over_subtiles(self) -> bool:
+        """Unrolled for two consumers, the longer activations' gradients outgrow the instruction cache."""
+        return self.schedule == "cooperative" and self.activation not in ("swiglu", "relu2")
+
+    @property
     def b_transposed(self) -> bool:
         return self.b_strides[-1] != 1
 

@@ -45,12 +45,6 @@ _dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def kernel_op(name: str, schema: str | None = None) -> Any:
-    """Registers a function that launches kernels. They read through strides, so a compiler must not change those."""
-    tags = (torch.Tag.needs_exact_strides,)
-    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), schema=schema, tags=tags)
-
-
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     if 0 in grid:
         return

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role, kernel_op
 from moe_layer.kernels.attention.plan import Heads
-from moe_layer.kernels.runtime.launch import kernel_op
 
 
 def attend(

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role, kernel_op
 from moe_layer.core.types import PLAIN, ExpertsCall, ExpertWeights, Permutation, Projection, Weight
 from moe_layer.kernels import sort
 from moe_layer.kernels.experts import ExpertsPass, Remote, empty_gradient
 from moe_layer.kernels.gemm import runner
-from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.kernels.runtime.tape import ops_are_watched
 from moe_layer.kernels.runtime.taped import taped
 from moe_layer.ops import reference

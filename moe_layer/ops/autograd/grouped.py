@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.core.custom_ops import kernel_op
 from moe_layer.kernels import rows
 from moe_layer.kernels.experts import empty_gradient
 from moe_layer.kernels.gemm import runner
 from moe_layer.kernels.gemm.plan import Extras, Gemm
 from moe_layer.kernels.gemm.schedule import Groups, checked_offsets
-from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.ops.autograd.permutation import gather_rows
 
 

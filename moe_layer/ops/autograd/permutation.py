@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layer.core.custom_ops import kernel_op
 from moe_layer.core.types import Permutation
 from moe_layer.kernels import rows, sort
-from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.ops import reference
 
 

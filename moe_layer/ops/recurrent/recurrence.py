@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moe_layer.core.backends import resolve_backend
 from moe_layer.core.checks import require
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role
 from moe_layer.ops.recurrent import chunked
 
 _WIDEST = 128  # head that the kernels hold in registers

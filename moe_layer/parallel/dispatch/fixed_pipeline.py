@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layer.core.op_roles import declare_role
+from moe_layer.core.custom_ops import declare_role, kernel_op
 from moe_layer.core.types import ExpertsCall, ExpertWeights, Fp8, Permutation
 from moe_layer.kernels.experts import ExpertsPass, Remote
 from moe_layer.kernels.quantise import empty_rows, quantise_rows
-from moe_layer.kernels.runtime.launch import kernel_op
 from moe_layer.kernels.sort import sort_pairs
 from moe_layer.ops.autograd import border
 from moe_layer.ops.autograd.chunked import WeightSums, add_to_totals

@@ -1,10 +1,18 @@
-"""What ops are, for whoever decides which results to keep for backward. Our ops declare it where they are defined."""
+"""Registers our ops, and notes what each is, for whoever decides which results to keep for backward."""
 
 from typing import Any, Literal
+
+import torch
 
 Role = Literal["routing", "experts", "attention", "gemm"]
 
 _ROLES: dict[str, Role] = {}
+
+
+def kernel_op(name: str, schema: str | None = None) -> Any:
+    """Registers a function that launches kernels. They read through strides, so a compiler must not change those."""
+    tags = (torch.Tag.needs_exact_strides,)
+    return torch.library.custom_op(f"moe_layer::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
 def declare_role(role: Role, *op_names: str) -> None:
