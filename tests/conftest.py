@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -31,6 +32,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory_goes_back():
+    """Tests that run side by side share one card."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from moe_layer.parallel.dispatch.chunks import Chunk, plan_chunks, visited_ranks
 from moe_layer.step.recompute import SHALLOW_DEPTH, Recompute
 
 UNUSED = 0.1  # of what a step allocates and frees, the share that the allocator holds in blocks of the wrong size
+_GATHERED_COPIES = 3  # of the whole sequence's last hidden states, or of their gradient, around the head
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "c_proj")  # the usual names for what follows attention, or a recurrence
 _UNEVEN = 1.25  # the pairs that a rank has room for, over the mean
@@ -257,10 +258,16 @@ def reduction_bytes(trained_outside_layers: int, itemsize: int) -> int:
     return trained_outside_layers * (itemsize + 4)
 
 
-def loss_bytes(tokens: int, hidden: int, vocabulary: int, itemsize: int, *, trains: bool, fused: bool) -> float:
-    """What the head and the loss need. `trains` says whether the head's weight gets a gradient."""
-    logits, head = tokens * vocabulary, trains * vocabulary * hidden
+def loss_bytes(
+    tokens: int, hidden: int, vocabulary: int, itemsize: int, *, trains: bool, fused: bool, cp: int = 1
+) -> float:
+    """What the head and the loss need. `trains` says whether the head's weight gets a gradient.
+
+    Each of the `cp` ranks that split these tokens gathers them all, and only a fused loss shares the head's work out.
+    """
+    head, gathered = trains * vocabulary * hidden, (cp > 1) * _GATHERED_COPIES * tokens * hidden * itemsize
     if not fused:
-        return 12 * logits + itemsize * head  # in fp32: their log-softmax, its gradient and theirs
-    chunk = min(itemsize * logits, CHUNK_BYTES if trains else FROZEN_CHUNK_BYTES)
-    return 4 * head + max(chunk, itemsize * head) + tokens * hidden * (4 + 3 * itemsize)
+        return gathered + 12 * tokens * vocabulary + itemsize * head  # in fp32: log-softmax, its gradient and theirs
+    scored = tokens / cp
+    chunk = min(itemsize * scored * vocabulary, CHUNK_BYTES if trains else FROZEN_CHUNK_BYTES)
+    return gathered + 4 * head + max(chunk, itemsize * head) + scored * hidden * (4 + 3 * itemsize)

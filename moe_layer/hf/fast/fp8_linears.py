@@ -11,7 +11,7 @@ from moe_layer.core.precision import compute_dtype
 from moe_layer.hf.modeling.own_routers import ROUTER_NAMES
 from moe_layer.ops.fp8_linear import fp8_linear
 
-_NARROWEST, _FEWEST_WEIGHTS = 512, 2**20  # below these, quantising costs more than it saves
+_NARROWEST, _FEWEST_WEIGHTS = 512, 2**20  # an estimate of where FP8 starts to repay its quantising
 _ALIGNMENT = 16  # which cuBLAS needs of both widths
 
 

@@ -21,6 +21,7 @@ from moe_layer.hf.internals import LOSS_ATTRIBUTE
 from moe_layer.hf.modeling.training import task_loss_holder
 from moe_layer.lora.peft_layers import adapted_layers, as_one_linear
 from moe_layer.ops.loss import linear_cross_entropy
+from moe_layer.parallel.context import context_of
 from moe_layer.step.activations import loss_bytes
 from moe_layer.step.takeover import Forward
 
@@ -80,8 +81,9 @@ class FastHead:
     def bytes_for(self, tokens: int, *, fused: bool) -> int:
         head = self._model.get_output_embeddings()
         trains = any(parameter.requires_grad for parameter in head.parameters())
-        vocabulary, hidden = head.weight.shape
-        return int(loss_bytes(tokens, hidden, vocabulary, head.weight.element_size(), trains=trains, fused=fused))
+        (vocabulary, hidden), ranks = head.weight.shape, context_of(self.decoder.layers.blocks[0])
+        itemsize, cp = head.weight.element_size(), 1 if ranks is None else ranks.size
+        return int(loss_bytes(tokens, hidden, vocabulary, itemsize, trains=trains, fused=fused, cp=cp))
 
     def count_later(self, has_target: Tensor) -> Callable[[], int | None]:
         """The number of targets travels to the host while the layers run. None where the host must not wait."""

@@ -29,6 +29,7 @@ _EXPERT_BYTES = 20  # for each weight that trains: cast and read in both passes,
 _CAST_BYTES, _HALVING_BYTES = 10, 32  # of those, the casts; and what replaces them, once in a step
 _CHUNK_BYTES = 6  # and for each further chunk of a micro-batch, whose gradient is added apart
 _FP8_GAIN = 0.3  # the share of a GEMM's time that FP8 saves
+_DENSE_FP8_GAIN = 0.15  # the same for the dense matrices, net of their quantising
 _QUANTISING_BYTES = 6  # for each weight: read in fp32, and written in both orientations
 
 
@@ -115,7 +116,8 @@ def _fp8_gain(setup: Setup, layer: LayerSizes, level: str) -> float:
     hidden, top_k = setup.model.hidden, layer.moe.top_k
     flops = top_k * (4 * layer.experts / layer.moe.num_experts + (level != "none") * 2 * hidden * layer.up_width)
     numbers = (1 + (level != "none") + 2 * visited_ranks(top_k, setup.ep)) * hidden + top_k * layer.up_width
-    return _FP8_GAIN * flops / _FLOPS - numbers * (setup.itemsize + 1) / _MEMORY_BYTES
+    dense = _DENSE_FP8_GAIN * (4 + 2 * repeats_whole_layers(level)) * layer.dense
+    return (_FP8_GAIN * flops + dense) / _FLOPS - numbers * (setup.itemsize + 1) / _MEMORY_BYTES
 
 
 def _mixing_seconds(setup: Setup, layer: LayerSizes, level: str, keys: float = _SHORT_DOCUMENTS) -> float:

@@ -11,7 +11,6 @@ _CUDA_CONTEXT = 1.7 * GIB  # with the libraries' kernels and workspaces
 _NCCL = 4.5 * GIB
 _NCCL_OF_TWO_RANKS = 2.5 * GIB  # three communicators, for each of which NCCL's users report 0.53 GiB with one peer
 _EXCHANGED_COPIES = 4  # of attention's output: the gradients of its queries, keys and values, as sent and as received
-_GATHERED_COPIES = 3  # of the whole sequence's last hidden states, or of their gradient, around the head
 
 
 def usable_bytes(gpu_bytes: int, ranks: int) -> int:
@@ -90,10 +89,8 @@ def _moments_of_a_step(setup: Setup, choice: Choice) -> list[dict[str, float]]:
         backward += _EXCHANGED_COPIES * tokens * max(layer.attention_width for layer in model.layers) * size
     # What gets a gradient. The fused loss takes an adapted head as one matrix.
     head, root = (model.head * model.adapts_head, 0) if setup.lora_rank else (model.head, model.root)
-    whole = setup.cp * tokens  # every rank gathers all runs, and only a fused loss shares the head's work out
-    scored, vocabulary = tokens if setup.fused_loss else whole, model.head // model.hidden
-    loss = loss_bytes(scored, model.hidden, vocabulary, size, trains=head > 0, fused=setup.fused_loss)
-    loss += (setup.cp > 1) * _GATHERED_COPIES * whole * model.hidden * size
+    whole, vocabulary = setup.cp * tokens, model.head // model.hidden
+    loss = loss_bytes(whole, model.hidden, vocabulary, size, trains=head > 0, fused=setup.fused_loss, cp=setup.cp)
     reduction: float
     if setup.zero_stage is None:
         reduction = reduction_bytes(root, size)
