@@ -100,7 +100,8 @@ def test_a_recurrent_state_that_lasts_across_the_ranks(tmp_path):
     for cp, ep in itertools.product((2, 4), (1, 2, 4)):
         got = job_of(tmp_path / f"cp{cp}-ep{ep}", "qwen3_5_moe_text", f"parallel.cp={cp}", f"parallel.ep={ep}")
         got.run(ranks=4)
-        assert_same_run(got, want)
+        # In one process too, another order of sums moves the third step's norm by 1.5e-5.
+        assert_same_run(got, want, norm_tolerance=1e-4)
 
 
 @pytest.mark.slow
