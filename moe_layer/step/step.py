@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moe_layer.core.assignments import assigned
 from moe_layer.core.checks import require
 from moe_layer.nn.balance import noting_aux_loss, with_aux_loss
+from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.fp8_reuse import reuse_fp8_weights
 from moe_layer.nn.layer import moe_layers
 from moe_layer.parallel.placement import is_split
@@ -142,6 +143,7 @@ class Step:
         layers.prepare()
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._parameters, self._halves = list(model.parameters()), HalvedExperts(model)
+        self._experts = [experts for _, experts in routed_experts(model)]
         self._has_aux_loss = any(layer.config.has_aux_loss for _, layer in moe_layers(model))
         if self._asked_graphs or (self._asked_graphs is None and layers.device.type == "cuda"):
             if (obstacle := self._obstacle_to_graphs()) is None:
@@ -170,6 +172,7 @@ class Step:
         ]
         state += [self._halves.pays_for(len(batches))]
         state += [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
+        state += [experts.slot_of_expert is None for experts in self._experts]  # the first `rebalance` makes the table
         own = len(batches), _digest(shapes), _digest(constants), hash(tuple(state)), self._layers.sheds_padding
         is_captured = self._graphs is not None and self._graphs.is_captured
         everyones = self._layers.agree((*own, is_captured))

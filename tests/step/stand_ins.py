@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import torch
 from torch._dynamo.utils import counters
 
+from moe_layer.core.assignments import assigned
+from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.placement import local_tensor
-from moe_layer.step import compiling, layer_capture, layer_graphs, layers
+from moe_layer.step import compiling, layer_capture, layer_graphs, layers, step
 from moe_layer.step.recompute import Recompute
 
 
@@ -65,3 +67,29 @@ def graphs_on_host(set_attribute):
     set_attribute(torch.cuda, "get_rng_state", lambda *_: torch.get_rng_state())
     set_attribute(torch.cuda, "set_rng_state", lambda state, *_: torch.set_rng_state(state))
     return events
+
+
+class PassGraphsOnHost:
+    """As with a real graph, a replay looks its experts up in the tables that there were at its capture."""
+
+    reserved_bytes, rehearsing = 0, staticmethod(nullcontext)
+
+    def __init__(self, model, device):
+        self._stacks, self._tables = [experts for _, experts in routed_experts(model)], None
+
+    @property
+    def is_captured(self):
+        return self._tables is not None
+
+    def replay(self, kind, run, micro_batch):
+        self._tables = self._tables or [(each, "slot_of_expert", each.slot_of_expert) for each in self._stacks]
+        with assigned(self._tables):
+            return run(micro_batch)
+
+    def release(self):
+        self._tables = None
+
+
+def pass_graphs_on_host():
+    step.PassGraphs, step.noting_host_waits = PassGraphsOnHost, lambda: nullcontext([])
+    step.Step._obstacle_to_graphs = lambda _: None

@@ -24,7 +24,7 @@ from moe_layer.parallel.placement import SlicePlacement, as_global, local_part
 from moe_layer.parallel.rebalancing.row_exchange import move_rows
 
 _MOVED: WeakKeyDictionary[Experts, list[Optimizer]] = WeakKeyDictionary()  # with the optimizers that follow them
-_HOOKED: WeakSet[Experts | Optimizer] = WeakSet()
+_HOOKED: WeakSet[Optimizer] = WeakSet()
 
 Stack = tuple[AbstractContextManager[Tensor], DTensor]  # lends this rank's rows; and how the rows are sharded
 
@@ -34,6 +34,10 @@ def table_of(experts: Experts) -> Tensor:
     if experts.slot_of_expert is None:
         with torch.inference_mode(False):  # or training could not change it
             experts.slot_of_expert = torch.arange(experts.config.num_experts, device=experts.down_proj.device)
+        # The hooks come with the table, since one that came with a move would have the layer compiled again.
+        experts.register_state_dict_pre_hook(restore_order)
+        experts.register_load_state_dict_pre_hook(restore_order)
+        experts.register_forward_hook(_refuse_a_move_before_backward)
     return experts.slot_of_expert
 
 
@@ -63,7 +67,7 @@ def move_experts(experts: Experts, slots: list[int], optimizers: Iterable[Optimi
         del _MOVED[experts]
     else:
         _MOVED[experts] = optimizers
-        _hook(experts, optimizers)
+        _hook(optimizers)
 
 
 def restore_order(model: nn.Module, *hook_arguments: Any) -> None:
@@ -123,17 +127,13 @@ def _has_unreduced_gradients(unit: Any) -> bool:
     return False
 
 
-def _hook(experts: Experts, optimizers: list[Optimizer]) -> None:
+def _hook(optimizers: list[Optimizer]) -> None:
     _follow_new_optimizers()
-    if experts not in _HOOKED:
-        experts.register_state_dict_pre_hook(restore_order)
-        experts.register_load_state_dict_pre_hook(restore_order)
-        experts.register_forward_hook(_refuse_a_move_before_backward)
     for optimizer in optimizers:
         if optimizer not in _HOOKED:
             optimizer.register_state_dict_pre_hook(_restore_its_experts)
             optimizer.register_load_state_dict_pre_hook(_restore_its_experts)
-    _HOOKED.update([experts, *optimizers])
+    _HOOKED.update(optimizers)
 
 
 def _restore_its_experts(optimizer: Optimizer, *_: Any) -> None:
@@ -151,7 +151,7 @@ def _follow_new_optimizers() -> None:
             for experts in strangers:
                 if not held.isdisjoint(experts.parameters()):
                     _MOVED[experts].append(optimizer)
-                    _hook(experts, [optimizer])
+                    _hook([optimizer])
 
     register_optimizer_step_pre_hook(follow)
 

@@ -44,7 +44,8 @@ def rebalance(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | Non
 
     Call it on every rank, between steps. Weights, adapters, gradients and optimizer state move in place. The next
     `state_dict()` or `load_state_dict()` of the model or the optimizer puts them back in order, so it too must run on
-    every rank, between steps. Before capturing a CUDA graph, call `rebalance` once, so that the graph reads the table.
+    every rank, between steps. Before you capture a CUDA graph yourself, call `rebalance` once, so that the graph reads
+    the table. `Step` and the fast path need no such care.
 
     Args:
         optimizer: every optimizer that trains the experts, or None if they are frozen. DeepSpeed's is found by itself.
