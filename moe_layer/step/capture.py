@@ -1,5 +1,6 @@
 """Capturing work as CUDA graphs that share one pool of memory."""
 
+import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,12 @@ Result = TypeVar("Result")
 Replay = Callable[[], None]
 
 
+@functools.cache
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for good for every stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
 class GraphPool:
     """Nothing else can use a pool's memory until the pool and all its graphs are gone.
 
@@ -23,9 +30,9 @@ class GraphPool:
     replayed in the order of their capture.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, meter: TrafficMeter | None = None) -> None:
+    def __init__(self, device: torch.device, meter: TrafficMeter | None = None) -> None:
         """The `meter` of a sharded model's dispatch goes on counting in replays."""
-        self._stream, self._meter, self._handle = stream, meter, torch.cuda.graph_pool_handle()
+        self._stream, self._meter, self._handle = capture_stream(device), meter, torch.cuda.graph_pool_handle()
         self._traffic: set[CapturedTraffic] = set()
         self.reserved_bytes = 0
 

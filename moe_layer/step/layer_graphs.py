@@ -66,7 +66,6 @@ class LayerGraphs:
         self.stacks: dict[Hashable, _Stack] = {}
         self.surprises = 0
         self._meter = meter
-        self._stream: torch.cuda.Stream | None = None
 
     @property
     def state(self) -> int:
@@ -91,8 +90,7 @@ class LayerGraphs:
         self.stacks.clear()
 
     def new_pool(self, device: torch.device) -> GraphPool:
-        self._stream = self._stream or torch.cuda.Stream(device)
-        return GraphPool(self._stream, self._meter)
+        return GraphPool(device, self._meter)
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layer.parallel.dispatch.traffic import meter_of
-from moe_layer.step.capture import GraphPool, Replay
+from moe_layer.step.capture import GraphPool, Replay, capture_stream
 
 MicroBatch = Mapping[str, Any]
 
@@ -18,7 +18,7 @@ class PassGraphs:
     """One graph for each kind of pass. They share their inputs and their memory."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device, self._stream = device, capture_stream(device)
         self._meter = meter_of(model)
         self._pool: GraphPool | None = None
         self._captured: dict[Hashable, tuple[Replay, Tensor]] = {}
@@ -63,7 +63,7 @@ class PassGraphs:
         torch.cuda.empty_cache()
 
     def _capture(self, run: Callable[[MicroBatch], Tensor]) -> tuple[Replay, Tensor]:
-        pool = self._pool = self._pool or GraphPool(self._stream, self._meter)
+        pool = self._pool = self._pool or GraphPool(self._device, self._meter)
         gc.collect()
         with pool.growing():
             return pool.capture(lambda: run(dict(self._inputs)))

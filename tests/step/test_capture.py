@@ -24,6 +24,7 @@ def test_a_failed_capture_names_its_first_cause(cause, kind, message, monkeypatc
     graph = SimpleNamespace(capture_begin=lambda *_, **__: None, capture_end=cannot_end)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr("moe_layer.step.capture.capture_stream", lambda _: None)
 
     def run():
         raise cause
@@ -36,7 +37,7 @@ def test_a_failed_capture_names_its_first_cause(cause, kind, message, monkeypatc
 def test_a_buffer_that_is_made_among_captures_is_not_zeroed_after_its_first_use():
     ones = torch.ones(8, device="cuda")
     for _ in range(2):  # the first time, loading the kernels waits for the GPU
-        with GraphPool(torch.cuda.Stream()).growing():
+        with GraphPool(ones.device).growing():
             buffer = torch.empty_like(ones)
             torch.cuda._sleep(10**8)  # as on a GPU that other processes keep busy
             buffer.zero_()
