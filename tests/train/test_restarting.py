@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from contextlib import ExitStack
 from datetime import timedelta
@@ -82,7 +83,7 @@ def test_a_wrong_plan_on_one_rank_of_two_ends_with_the_right_losses(tmp_path, de
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": "2",
-        "PYTHONPATH": os.getcwd(),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     with ExitStack() as stack:
         ranks = []

@@ -1,4 +1,4 @@
-"""Attention on torch's FlexAttention, for any GPU. Nothing here waits for the device or specialises on S."""
+"""Attention on torch's FlexAttention, for any GPU. Nothing here waits for the device or fixes S."""
 
 from functools import cache
 from typing import Any

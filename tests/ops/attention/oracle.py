@@ -25,6 +25,8 @@ def visible(length, window=None, chunk=None):
 
 
 def attention(query, key, value, rows, *, scale, sinks=None, softcap=None, window=None, chunk=None):
+    sinks = None if sinks is None else sinks.double()  # once, so that its gradient is summed in float64
+
     def alone(q, k, v):
         shared = torch.arange(len(q)) // (len(q) // len(k))
         scores = torch.einsum("hqd,hkd->hqk", q, k[shared]) * scale
@@ -32,7 +34,7 @@ def attention(query, key, value, rows, *, scale, sinks=None, softcap=None, windo
             scores = (scores / softcap).tanh() * softcap
         scores = scores.where(visible(q.shape[1], window, chunk).to(q.device), -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, q.shape[1], 1)], -1)
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, q.shape[1], 1)], -1)
         return scores.softmax(-1)[..., : q.shape[1]] @ v[shared]
 
     def documents(number, lengths):

@@ -122,7 +122,8 @@ def test_one_graph_serves_every_length():
 def test_many_programs_repeat_bit_for_bit(name):
     case, rows = CASES[name][0], [[3000, 5, 700, 391], [1000, -96, 3000]] * 2
     inputs, starts = case.inputs(rows, DTYPE, DEVICE), case.starts(rows, DEVICE)
-    grad = torch.randn_like(case.ours(starts, *inputs))
+    out = case.ours(starts, *inputs).detach()
+    grad = torch.randn_like(out) + out  # from noise alone a sink's gradient may cancel to no more than its rounding
     first, *others = (with_gradients(case.ours(starts, *inputs), inputs, grad) for _ in range(20))
     assert case.error(rows, inputs, grad, first) < TOLERANCE
     assert all(all(map(torch.equal, first, other)) for other in others)

@@ -119,7 +119,8 @@ def test_flex_attentions_kernels(name, monkeypatch):
 @pytest.mark.gpu
 def test_the_kernels_in_fp32_on_any_length_and_without_gradients():
     rows = [[50, 14]]
-    SINKS.check(rows, torch.float32, 1e-4, "cuda")
+    SINKS.check(rows, torch.float32, 1e-4, "cuda")  # torch compiles rows of under 128 tokens on their own
+    SINKS.check([[150, 14]], torch.float32, 1e-4, "cuda")
     with torch._dynamo.config.patch(error_on_recompile=True):
         SINKS.check([[200, -130, 311]], torch.float32, 1e-4, "cuda")
     inputs = SINKS.inputs(rows, torch.float32, "cuda")
