@@ -37,11 +37,12 @@ def without_inductor(found):
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
-def assert_follows(job, reference, tolerance):
+def assert_follows(job, reference, tolerance, norm_tolerance=None):
     for name in COMPARED:
         got, want = ([value or 0 for value in each.metric(name)] for each in (job, reference))
         assert any(want)
-        assert got == pytest.approx(want, rel=tolerance), name
+        allowed = norm_tolerance if norm_tolerance and name == "grad_norm" else tolerance
+        assert got == pytest.approx(want, rel=allowed), name
 
 
 @pytest.fixture(scope="module")
@@ -119,33 +120,35 @@ def counting_replays(found):
     before(PassGraphs, "replay", lambda *_: found.append("replay"))
 
 
+FOUR_RANKS = ("parallel.ep=2", "train.global_batch_size=8", "train.reduce_once=false")
 GPU_CASES = {
-    "one rank": (1, ("moe=load_loss",), 1e-2),
-    "one rank in fp32": (1, ("train.precision=fp32", "moe=loss_free", "train.recompute=most"), 2e-4),
-    "two ranks": (2, ("parallel.ep=2", "moe=load_loss", "train.recompute=experts"), 1e-2),
-    "two ranks in fp32, moving": (2, ("parallel.ep=2", "train.precision=fp32", "parallel.rebalance_every=2"), 2e-4),
-    "four ranks": (4, ("parallel.ep=2", "train.global_batch_size=8", "train.reduce_once=false"), 1e-2),
-    "LoRA": (2, ("parallel.ep=2", "lora=experts_and_attention"), 1e-2),
-    "NF4": (1, ("lora=experts", "model.quantize=nf4"), 1e-2),
-    "FP8": (2, ("parallel.ep=2", "moe.fp8=true"), 3e-2),
+    "one rank": (1, ("moe=load_loss",), [1e-2]),
+    "one rank in fp32": (1, ("train.precision=fp32", "moe=loss_free", "train.recompute=most"), [2e-4]),
+    "two ranks": (2, ("parallel.ep=2", "moe=load_loss", "train.recompute=experts"), [1e-2]),
+    "two ranks in fp32, moving": (2, ("parallel.ep=2", "train.precision=fp32", "parallel.rebalance_every=2"), [2e-4]),
+    "four ranks": (4, FOUR_RANKS, [1e-2, 3e-2]),  # bf16's rounding alone moves single steps' norms by about 2%
+    "four ranks in fp32": (4, (*FOUR_RANKS, "train.precision=fp32"), [2e-4]),
+    "LoRA": (2, ("parallel.ep=2", "lora=experts_and_attention"), [1e-2]),
+    "NF4": (1, ("lora=experts", "model.quantize=nf4"), [1e-2]),
+    "FP8": (2, ("parallel.ep=2", "moe.fp8=true"), [3e-2]),
 }
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "settings", "tolerance"), GPU_CASES.values(), ids=GPU_CASES)
-def test_the_fast_path_follows_the_eager_one_through_an_evaluation_and_a_resume(tmp_path, ranks, settings, tolerance):
+@pytest.mark.parametrize(("ranks", "settings", "tolerances"), GPU_CASES.values(), ids=GPU_CASES)
+def test_the_fast_path_follows_the_eager_one_through_an_evaluation_and_a_resume(tmp_path, ranks, settings, tolerances):
     eager, fast = (Job(tmp_path / name, *GPU_RUN, *settings, model=GPU_MODEL) for name in ("eager", "fast"))
     fast.run("train.steps=4", ranks=ranks, device="cuda")
     outcome, *_ = fast.run(ranks=ranks, device="cuda", patch=counting_replays)
     assert "eagerly" not in outcome.output, outcome.output
     assert outcome.found, outcome.output
     eager.run(*EAGER, "parallel.dispatch=counted", "parallel.rebalance_every=0", ranks=ranks, device="cuda")
-    assert_follows(fast, eager, tolerance)
+    assert_follows(fast, eager, *tolerances)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "settings", "tolerance"), GPU_CASES.values(), ids=GPU_CASES)
-def test_the_same_jobs_are_traced_whole_on_a_cpu(tmp_path, ranks, settings, tolerance):
+@pytest.mark.parametrize(("ranks", "settings", "tolerances"), GPU_CASES.values(), ids=GPU_CASES)
+def test_the_same_jobs_are_traced_whole_on_a_cpu(tmp_path, ranks, settings, tolerances):
     settings = (*GPU_RUN, "train.device=cpu", "train.seq_len=64", "train.precision=bf16", *settings)
     eager, fast = (Job(tmp_path / name, *settings, model=GPU_MODEL) for name in ("eager", "fast"))
     for steps in (4, 7):
@@ -153,4 +156,4 @@ def test_the_same_jobs_are_traced_whole_on_a_cpu(tmp_path, ranks, settings, tole
         output = fast.run(*traced, ranks=ranks, patch=without_inductor)[0].output
         assert "eagerly" not in output, output
     eager.run(*EAGER, "parallel.dispatch=counted", "parallel.rebalance_every=0", ranks=ranks)
-    assert_follows(fast, eager, tolerance)
+    assert_follows(fast, eager, *tolerances)
