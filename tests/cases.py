@@ -31,6 +31,7 @@ def _target(backend, device, dtype, *marks):
 
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 needs_interpreter = pytest.mark.skipif(GPU, reason="the interpreter runs only where there is no GPU")
+large = pytest.mark.xdist_group("large")  # one at a time, since the tests share a card's memory
 TORCH = [_target("torch", "cpu", torch.float64)]
 INTERPRETED = [_target("triton", "cpu", torch.float32, needs_interpreter)]
 ON_GPU = [

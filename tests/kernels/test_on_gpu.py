@@ -14,6 +14,7 @@ from tests.cases import (
     assert_close,
     assert_matches_oracle,
     in_float64,
+    large,
     make_inputs,
     needs_hopper,
     on_gpu,
@@ -22,7 +23,6 @@ from tests.cases import (
 
 pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
-large = pytest.mark.xdist_group("large")  # one at a time, for memory
 
 MODELS = {
     "qwen3": {"H": 2048, "I": 768, "E": 128, "K": 8},

@@ -15,6 +15,7 @@ from tests.cases import (
     assert_close,
     ids_with_group_sizes,
     in_float64,
+    large,
     make_inputs,
     output_and_gradients,
     poisoned_memory,
@@ -97,6 +98,7 @@ def test_frozen_inputs(target, trained):
     assert_follows_the_arithmetic(target, {name: t if name == trained else t.detach() for name, t in inputs.items()})
 
 
+@large
 @pytest.mark.parametrize("target", [ON_GPU[1]])
 @pytest.mark.parametrize("model", REAL_SIZES)
 def test_real_sizes(target, model):

@@ -12,6 +12,7 @@ from tests.cases import (
     assert_close,
     assert_matches_oracle,
     every_kernel,
+    large,
     make_inputs,
     needs_hopper,
     output_and_gradients,
@@ -57,6 +58,7 @@ def test_a_call_with_a_bound_on_its_pairs_stays_whole(target, short_limit, rows_
 
 @pytest.mark.gpu
 @needs_hopper
+@large
 def test_gpt_oss_at_131072_tokens_matches_its_first_and_last_tokens_alone():
     """Its pre-activation has more than 2**31 elements. A call that keeps coming back may also be recorded."""
     target = Target("hopper", "cuda", torch.bfloat16)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from moe_layer import packed_attention
-from tests.cases import needs_hopper
+from tests.cases import large, needs_hopper
 from tests.oracle import relative_error
 
-pytestmark = [pytest.mark.gpu, needs_hopper]
+pytestmark = [pytest.mark.gpu, needs_hopper, large]
 LAST = 32  # queries, which alone get a gradient, so that dense scores stay small
 
 
