@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 from moe_layer.core import backends
 from moe_layer.nn.experts import routed_experts
@@ -31,6 +32,7 @@ KERNELS = () if GPU else ("moe.backend=triton",)
 def watching(found):
     """Notes what each trained parameter of the experts takes during a step, with its gradient. Step 2 is skipped."""
     moving_at_every_look(found)
+    inductor.deterministic = True  # or each rank would time the tiles of its sums, which sets their order
     members.PIECE_BYTES, loans._ELEMENTS_AT_A_TIME = 2**18 if GPU else 2**12, 1
     if not GPU:
         multiply_bfloat16()

@@ -164,10 +164,13 @@ def replayed(device, family, recompute, ep):
     split = moe_layer.parallelize(copy.deepcopy(whole), ep_size=ep, cp_size=2, dispatch="fixed", device=device)
     step = moe_layer.Step(hf.optimize(split, recompute, compile=True), lambda model, batch: model(**batch).loss)
     hf.optimize(whole, compile=False)
+    stats, compilations = torch._dynamo.utils.counters["stats"], 0
     for lengths in [(200, 330), (600, 250), (330, 500)]:
         batches = [{name: x.to(device) for name, x in long_batch("packed", n, n).items()} for n in lengths]
         machine.events.clear()
+        earlier = stats["unique_graphs"]  # on a GPU, the whole model compiles FlexAttention too
         losses = step(batches)
+        compilations += stats["unique_graphs"] - earlier
         for batch, loss in zip(batches, losses, strict=True):
             (want := whole(**batch).loss).backward()
             torch.testing.assert_close(loss, want, rtol=machine.tolerance, atol=0)
@@ -177,7 +180,7 @@ def replayed(device, family, recompute, ep):
     step.release()
     assert fast_decoder_of(split).layers.compiles_whole
     assert machine.events.count("replay") == 8
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return compilations
 
 
 @pytest.mark.parametrize(
