@@ -29,10 +29,16 @@ MOVING = ("parallel.ep=2", "parallel.dispatch=fixed", "parallel.rebalance_every=
 KERNELS = () if GPU else ("moe.backend=triton",)
 
 
+def with_untimed_tiles():
+    """Inductor picks a kernel's tile by timing, and so the order of its sums. Dynamo undoes `deterministic = True`."""
+    inductor.test_configs.force_filter_reduction_configs = True
+    inductor.triton.autotune_pointwise = inductor.dynamic_scale_rblock = inductor.shape_padding = False
+
+
 def watching(found):
     """Notes what each trained parameter of the experts takes during a step, with its gradient. Step 2 is skipped."""
     moving_at_every_look(found)
-    inductor.deterministic = True  # or each rank would time the tiles of its sums, which sets their order
+    with_untimed_tiles()
     members.PIECE_BYTES, loans._ELEMENTS_AT_A_TIME = 2**18 if GPU else 2**12, 1
     if not GPU:
         multiply_bfloat16()
