@@ -20,6 +20,11 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     return _resolve(backend, device, dtype)
 
 
+def resolve_shared_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """For work besides the GEMMs. The Hopper backend leaves that to the portable kernels, which take fp32 too."""
+    return resolve_backend("triton" if backend == "hopper" else backend, device, dtype)
+
+
 @torch.compiler.assume_constant_result
 def resolve_fp8_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Returns "hopper", or "torch", which only emulates FP8: on a GPU that must be asked for by name."""

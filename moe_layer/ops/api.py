@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from moe_layer.core.backends import resolve_backend, resolve_fp8_backend
+from moe_layer.core.backends import resolve_backend, resolve_fp8_backend, resolve_shared_backend
 from moe_layer.core.checks import FLOATS, INDICES, require, require_int, require_one_of, require_tensor
 from moe_layer.core.precision import accumulation_dtype, compute_dtype
 from moe_layer.core.types import (
@@ -121,7 +121,7 @@ def permute(
     require_tensor("x", x, ("T", "H"), FLOATS)
     require_int("num_experts", num_experts, 1)
     rows = checked_row_count(x, expert_ids, max_pairs)
-    implementation = implementation_of(resolve_backend(backend, x.device, x.dtype))
+    implementation = implementation_of(resolve_shared_backend(backend, x.device, x.dtype))
     permutation = implementation.sort_pairs(expert_ids, num_experts, rows)
     return implementation.permute(x, permutation), permutation
 
@@ -135,7 +135,8 @@ def unpermute(
     if weights is not None:
         require_tensor("weights", weights, permutation.row_of_pair.shape, FLOATS, rows.device)
         weights = weights.to(accumulation_dtype(rows.dtype))
-    return implementation_of(resolve_backend(backend, rows.device, rows.dtype)).unpermute(rows, permutation, weights)
+    implementation = implementation_of(resolve_shared_backend(backend, rows.device, rows.dtype))
+    return implementation.unpermute(rows, permutation, weights)
 
 
 def quantise_rows(x: Tensor, backend: str) -> Fp8:

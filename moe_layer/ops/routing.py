@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layer.core.backends import resolve_backend
+from moe_layer.core.backends import resolve_shared_backend
 from moe_layer.core.types import Choice, ChoiceRule, Routing
 
 
@@ -20,8 +20,7 @@ def choose(
     backend: str = "torch",
 ) -> Choice:
     """Chooses K experts per token, unless `expert_ids` are given, and weights them."""
-    backend = "triton" if backend == "hopper" else backend  # the two share their router
-    if expert_ids is None and resolve_backend(backend, logits.device, logits.dtype) != "torch":
+    if expert_ids is None and resolve_shared_backend(backend, logits.device, logits.dtype) != "torch":
         from moe_layer.kernels import router  # imports Triton
 
         return router.choose(logits, rule, selection_bias, mask, segments)

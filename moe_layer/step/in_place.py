@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from moe_layer.core.backends import resolve_backend
+from moe_layer.core.backends import resolve_shared_backend
 from moe_layer.core.types import GradDestination
 from moe_layer.nn.experts import Experts, routed_experts
 from moe_layer.parallel.placement import DTensorPlacement, local_tensor
@@ -43,7 +43,8 @@ def adds_in_place(experts: Experts) -> bool:
         return False
     if not all(matrix.requires_grad and matrix.dtype == torch.float32 for matrix in matrices):
         return False
-    return resolve_backend(experts.config.backend, matrices[0].device, placement.dtype or torch.float32) != "torch"
+    dtype = placement.dtype or torch.float32  # or whatever autocast will make of that
+    return resolve_shared_backend(experts.config.backend, matrices[0].device, dtype) != "torch"
 
 
 def gradient_destination(experts: Experts, matrix: Tensor) -> GradDestination:

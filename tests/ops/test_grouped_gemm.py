@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layer import grouped_gemm, permute, unpermute
-from tests.cases import assert_close, every_backend, in_float64, on_gpu, output_and_gradients, poisoned_memory
+from tests.cases import GPU, assert_close, every_backend, in_float64, on_gpu, output_and_gradients, poisoned_memory
 
 
 def naive_grouped_gemm(x, weight, offsets, gather=None, scatter=None):
@@ -132,3 +132,11 @@ def test_permute_and_unpermute_gradients(target, weighted):
     assert_close(
         output_and_gradients(ours, inputs, dy), output_and_gradients(naive, in_float64(inputs), dy), target.tolerance
     )
+
+
+def test_the_hopper_backend_permutes_fp32_too():
+    """Counted dispatch sums the routing weights' gradients with its layer's backend."""
+    device = "cuda" if GPU else "cpu"
+    x, ids = torch.randn(21, 2, device=device), torch.randint(-1, 4, (21, 3), device=device)
+    got = unpermute(*permute(x, ids, 4, backend="hopper"), backend="hopper")
+    torch.testing.assert_close(got, x * (ids >= 0).sum(1, keepdim=True))

@@ -74,7 +74,7 @@ def check_runs(target, runs):
 
             round_fp8_as_hardware_does()
             patch = stack.enter_context(modelling.gluon_on_the_interpreter())
-            patch.setattr(backends, "_hopper_obstacle", lambda *_: None)
+            patch.setattr(backends, "is_hopper", lambda _: True)
             patch.setattr(backends, "_triton_obstacle", lambda *_: None)  # counted dispatch moves FP8 as bf16 words
         for run in runs:
             check_run(target, *run)

@@ -12,6 +12,7 @@ from moe_layer.bench.suites.dispatch import MirrorWire
 from moe_layer.parallel import dispatch_stats
 from moe_layer.parallel.dispatch.all_to_all import AllToAllDispatcher
 from moe_layer.parallel.dispatch.traffic import TrafficMeter
+from moe_layer.step.in_place import adds_in_place
 from tests.parallel.harness import ZERO, Case, assert_matches_oracle, train
 from tests.ranks import run_ranks
 
@@ -87,3 +88,13 @@ def test_the_host_waits_once_in_forward_and_never_in_backward(max_rows):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
     assert stats.peak_rows == (max_rows or 74)
     assert stats.seconds > 0
+
+
+def adds_in_place_on(backend):
+    layer = moe_layer.MoELayer(dataclasses.replace(CONFIG, backend=backend))
+    return adds_in_place(moe_layer.parallelize(layer, ep_size=2).experts)
+
+
+@pytest.mark.parametrize(("backend", "adds"), [("hopper", True), ("torch", False)])
+def test_a_named_backend_may_leave_its_dtype_to_autocast(backend, adds):
+    assert run_ranks(adds_in_place_on, 2, backend) == [adds] * 2
