@@ -20,7 +20,8 @@ LOADERS = {"085fb3f": old_pickles.load, "f6b884c": functools.partial(torch.load,
 
 
 @pytest.mark.parametrize(("release", "name"), [*itertools.product(LOADERS, PICKLES), ("f6b884c", "nf4")])
-def test_a_model_that_was_pickled_whole_trains_as_it_did(release, name, stored):
+def test_a_model_that_was_pickled_whole_trains_as_it_did(release, name, stored, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 products round differently on each CPU
     inputs, want = torch.load(f"pickles/{name}.expected.pt")
     versions = json.loads(Path(surface.released(release)["runs"]["fsdp"], "versions.json").read_text())
     if isinstance(inputs, dict) and transformers.__version__ != versions["transformers"]:
