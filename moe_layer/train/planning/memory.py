@@ -10,6 +10,7 @@ GIB = 2**30
 _CUDA_CONTEXT = 1.7 * GIB  # with the libraries' kernels and workspaces
 _NCCL = 4.5 * GIB
 _NCCL_OF_TWO_RANKS = 2.5 * GIB  # three communicators, for each of which NCCL's users report 0.53 GiB with one peer
+_LEAST_SLACK = GIB / 4  # each stream has a cuBLAS workspace, and each of the allocator's pools ends in a part-used page
 _EXCHANGED_COPIES = 4  # of attention's output: the gradients of its queries, keys and values, as sent and as received
 
 
@@ -28,7 +29,8 @@ def memory_parts(setup: Setup, choice: Choice) -> dict[str, int]:
     reduced = 0 if setup.lora_rank or setup.zero_stage is not None else 4 * setup.model.root / setup.ranks
     # Compiled layers of one shape ask for the same few sizes again and again.
     unused = UNUSED / 2 if setup.activations.compiles_whole else UNUSED
-    parts = lasting | passing | {"allocator's slack": unused * sum(passing.values()) + max(holes, reduced)}
+    slack = unused * sum(passing.values()) + max(holes, reduced, _LEAST_SLACK)
+    parts = lasting | passing | {"allocator's slack": slack}
     return {name: int(size) for name, size in parts.items() if size >= 1}
 
 
