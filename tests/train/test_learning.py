@@ -33,18 +33,18 @@ RUNS = {
     "recomputed": (1, *SHORT, "train.recompute=all"),
     "two_ranks": (2, *SHORT, "parallel.ep=2", f"checkpoint.every={FEW}"),
 }
-SEEDS = range(3)
+# Rounding alone moves one seed of `tiny` by up to 4%.
+SEEDS = range(3 if ON_GPU else 9)
 # As in docs/training.md. The text is that of the Python that runs the job, which moves the loss by a percent or two.
 Result = namedtuple("Result", "loss imbalance")
 if ON_GPU:
     REPORTED = {"unbalanced": Result(1.043, 4.66), "load_loss": Result(1.022, 1.32), "loss_free": Result(1.016, 1.47)}
 else:
     REPORTED = {"unbalanced": Result(2.080, 2.95), "load_loss": Result(2.101, 1.35), "loss_free": Result(2.114, 2.38)}
-for seed in SEEDS:
-    RUNS[f"default-{seed}"] = (1, "moe=load_loss", f"train.seed={seed}")
-    RUNS[f"lean-{seed}"] = (*RUNS[f"default-{seed}"], "optimizer.precision=lean")
-    if HOPPER:
-        RUNS[f"fp8-{seed}"] = (*RUNS[f"default-{seed}"], "moe.fp8=true")
+RUNS["default"] = (1, "moe=load_loss", f"train.seed={','.join(map(str, SEEDS))}", "--multirun")
+RUNS["lean"] = (*RUNS["default"], "optimizer.precision=lean")
+if HOPPER:
+    RUNS["fp8"] = (*RUNS["default"], "moe.fp8=true")
 if ON_GPU:
     RUNS |= {"torch": (1, *SHORT, "moe.backend=torch"), "portable": (1, *SHORT, "moe.backend=triton")}
 
@@ -97,9 +97,11 @@ def test_the_held_out_loss_falls(runs, name):
 def test_fewer_bits_learn_as_well(runs, cheaper):
     """On average, because two bf16 runs of one seed can end more than 1% apart."""
 
+    def by_seed(kind):
+        return [runs(kind) / f"train.seed={seed}" for seed in SEEDS]
+
     def mean_losses(kind):
-        by_seed = [held_out_losses(runs(f"{kind}-{seed}")) for seed in SEEDS]
-        return [fmean(losses) for losses in zip(*by_seed, strict=True)]
+        return [fmean(losses) for losses in zip(*map(held_out_losses, by_seed(kind)), strict=True)]
 
     got, want = mean_losses(cheaper), mean_losses("default")
     print(
@@ -107,7 +109,7 @@ def test_fewer_bits_learn_as_well(runs, cheaper):
         *(f"{ours:.3f} ({ours / theirs - 1:+.2%})" for ours, theirs in zip(got, want, strict=True)),
     )
     assert got[2:] == pytest.approx(want[2:], rel=0.01)
-    assert not any(any(metric(runs(f"{cheaper}-{seed}"), "skipped")) for seed in SEEDS)
+    assert not any(any(metric(run, "skipped")) for run in by_seed(cheaper))
 
 
 @pytest.mark.parametrize("name", ["load_loss", "loss_free"])
