@@ -24,7 +24,7 @@ from moe_layer.train.settings.command import Command
 from moe_layer.train.settings.config import DEFAULTS, Config, by_key
 
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
-_GB_AS_SOLD = 0.99 * GIB  # an H100 of "80 GB" has 79.2 GiB
+_GB_AS_SOLD = 79.17 / 80 * GIB  # an H100 of "80 GB" has just under 79.2 GiB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

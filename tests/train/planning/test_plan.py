@@ -19,6 +19,7 @@ MEASURED = [
     (f"{GPT_OSS} {LORA} model.quantize=mxfp4", 4, "none", 0, 53.3),
     (f"{QWEN} {LORA} model.quantize=nf4", 8, "experts", 0, 70.3),
     (f"model=qwen3.5-35b-a3b {LORA} model.quantize=nf4", 4, "experts", 8, 73.0),
+    (f"model=qwen3.5-35b-a3b {LORA} model.quantize=nf4", 8, "most", 17, 72.5),
     (f"{GPT_OSS} {LORA} model.quantize=mxfp4 --gpu-memory 24", 2, "most", 0, 20.4),
     (f"{QWEN} {LORA} {LEAN} model.quantize=nf4 train.seq_len=2048 --gpu-memory 24", 1, "all", 0, 21.5),
     (f"{QWEN} parallel.ep=8 train.global_batch_size=1 train.seq_len=131072", 1, "all", 21, 71.9),
@@ -36,6 +37,17 @@ def test_the_planned_peak_is_within_a_tenth_of_what_ran(settings, micro_batch, r
         main(["plan", *ran.split(), *["optimizer.offload=false"] * ("offload" not in settings), *settings.split()]) == 0
     )
     assert float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(reserved, rel=0.1)
+
+
+def test_the_plan_for_80_gb_is_the_one_that_the_job_chose_on_an_h100(capsys):
+    assert main(["plan", QWEN, "parallel.ep=8"]) == 0
+    assert "train.recompute=all, but most in 25 of the layers" in capsys.readouterr().out
+
+
+def test_a_job_whose_state_nearly_fills_its_gpu_is_planned_with_no_less_than_it_reserved(capsys):
+    job = f"{QWEN} {LORA} model.quantize=nf4 train.seq_len=2048 train.recompute=all --gpu-memory 24"
+    assert main(["plan", *job.split()]) == 0
+    assert 21.5 <= float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) <= 22
 
 
 def test_under_counted_dispatch_a_layer_that_is_not_repeated_keeps_the_rows_that_arrived(capsys):
