@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moe_layer import trainer_hooks
+from moe_layer.core import compiler_cache
 from moe_layer.core.types import Adapter, Permutation, Routing
 from moe_layer.nn.balance import routing_stats, update_balance, with_aux_loss
 from moe_layer.nn.config import MoEConfig
@@ -70,4 +71,5 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+compiler_cache.key_by_our_source()
 trainer_hooks.install()

@@ -1,0 +1,24 @@
+"""Keeps torch's disk cache from serving code that it compiled from another version of this package."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import torch
+
+from moe_layer.core.private_api import private_api_of
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def key_by_our_source() -> None:
+    """torch knows a custom op only by its name, but caches what it traced of the op's backward and result shapes."""
+    source = b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
+    ours = f"moe_layer-{hashlib.sha256(source).hexdigest()[:16]}"
+    config = torch.compiler.config
+    tag = config.cache_key_tag = config.cache_key_tag.removesuffix(ours) + ours  # A parent process may have added it.
+    # Inductor's workers store their choice of tiles under the tag that they inherit.
+    os.environ["TORCH_COMPILE_CACHE_KEY_TAG"] = tag
+    # Newer torch keeps a setting for the thread that made it, and a job may train in another.
+    with private_api_of("torch"):
+        config._config["cache_key_tag"].env_value_default = tag  # type: ignore[attr-defined]
