@@ -35,6 +35,7 @@ class LayerSizes:
     adapted_width: int  # the inputs and outputs of the linear layers that get adapters
     moe: MoEConfig | None
     window: int | None = None  # the most keys that a query sees
+    head_width: int | None = None
     scans_in_python: bool = False  # Mamba-1, which has a rate for each channel and state, and no op of ours
     shallow_width: int = 0  # of `gemm_width`, what comes from GEMMs that are repeated rather than kept
     norms_results: bool = False  # so that backward needs the experts' result
@@ -59,7 +60,8 @@ class LayerSizes:
             adapted_width=sum(each.in_features + each.out_features for each in linears.values() if each in adapted),
             moe=stacks[0].config if stacks else None,
             norms_results=norms_its_results(block),
-            window=next(filter(None, (vars(module).get("sliding_window") for module in block.modules())), None),
+            window=_first_attribute(block, "sliding_window"),
+            head_width=_first_attribute(block, "head_dim"),
         )
 
     @property
@@ -82,6 +84,10 @@ class LayerSizes:
         """Their adapters' parameters, at rank 1."""
         moe = self.moe
         return 0 if moe is None else moe.num_experts * (2 * moe.hidden_size + self.up_width + moe.intermediate_size)
+
+
+def _first_attribute(block: nn.Module, name: str) -> int | None:
+    return next(filter(None, (vars(module).get(name) for module in block.modules())), None)
 
 
 def norms_its_results(block: nn.Module) -> bool:

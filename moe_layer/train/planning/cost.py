@@ -13,6 +13,7 @@ _MEMORY_BYTES = 2.9e12  # a second
 _LINK_BYTES = 315e9
 HOST_LINK_BYTES = 25e9  # each way at once, when all GPUs of a node use it
 _ATTENTION_FLOPS = 320e12
+_NARROW_HEAD, _NARROW_HEAD_COST = 64, 1.25  # such heads have twice the softmax for the same FLOPs
 _SHORT_DOCUMENTS = 580  # the keys that a query sees on average, among documents of 700 tokens
 _LONG_DOCUMENTS_SHARE = 0.7  # of that time for each further key, since whole tiles need no mask
 _RECURRENCE_KEYS = 1400  # with so many, attention takes as long as a recurrence and its convolution
@@ -124,7 +125,9 @@ def _mixing_seconds(setup: Setup, layer: LayerSizes, level: str, keys: float = _
     """Of attention for one query that sees so many keys, or as many as it can, or of the recurrence."""
     keys = _RECURRENCE_KEYS if layer.recurrent else min(keys, setup.seq_len / 2, layer.window or keys)
     is_repeated = level == "all" if setup.activations.compiles_whole else repeats_whole_layers(level)
-    return 12 * layer.attention_width * keys / _ATTENTION_FLOPS * (1 + _ATTENTION_FORWARD * is_repeated)
+    is_narrow = not layer.recurrent and layer.head_width is not None and layer.head_width <= _NARROW_HEAD
+    seconds = 12 * layer.attention_width * keys / _ATTENTION_FLOPS * (_NARROW_HEAD_COST if is_narrow else 1)
+    return seconds * (1 + _ATTENTION_FORWARD * is_repeated)
 
 
 def _micro_batch_seconds(setup: Setup, choice: Choice) -> float:

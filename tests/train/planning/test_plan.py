@@ -39,6 +39,20 @@ def test_the_planned_peak_is_within_a_tenth_of_what_ran(settings, micro_batch, r
     assert float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(reserved, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "measured"),
+    [
+        (f"{QWEN} parallel.ep=8", 15_084),
+        (f"{QWEN} parallel.ep=8 train.global_batch_size=1 train.seq_len=131072", 2_214),
+        (f"{GPT_OSS} {LORA} model.quantize=mxfp4 train.global_batch_size=1 train.seq_len=131072", 6_457),
+    ],
+)
+def test_the_estimate_for_whole_documents_is_within_a_tenth_of_what_ran(settings, measured, capsys):
+    assert main(["plan", *settings.split()]) == 0
+    estimate = re.search(r"roughly ([\d,]+)", capsys.readouterr().out)[1]
+    assert int(estimate.replace(",", "")) == pytest.approx(measured, rel=0.1)
+
+
 def test_the_plan_for_80_gb_is_the_one_that_the_job_chose_on_an_h100(capsys):
     assert main(["plan", QWEN, "parallel.ep=8"]) == 0
     assert "train.recompute=all, but most in 25 of the layers" in capsys.readouterr().out
