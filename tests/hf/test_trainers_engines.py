@@ -47,22 +47,24 @@ def fsdp_on_cpus():
     AcceleratorState.__init__ = with_fsdp
 
 
+def settings_of(engine):
+    if "zero" not in engine:
+        fsdp_on_cpus()
+        return {"use_cpu": True, "fsdp": True, "fsdp_config": dict(ENGINES[engine])}
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes minutes to compile
+    # use_cpu would switch DeepSpeed off, and without it accelerate expects accelerators.
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    zero = ENGINES.get(engine, {"stage": int(engine[5])})
+    return {"use_cpu": False, "deepspeed": AUTOMATIC | {"zero_optimization": dict(zero), "bf16": {"enabled": "auto"}}}
+
+
 def arguments(engine, folder, **settings):
     settings = {"learning_rate": 0.01, "max_steps": 2, "save_steps": 1, "logging_steps": 1} | settings
-    if "zero" in engine:
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes minutes to compile
-        # use_cpu would switch DeepSpeed off, and without it accelerate expects accelerators.
-        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
-        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
-        zero = ENGINES.get(engine, {"stage": int(engine[5])})
-        settings["deepspeed"] = AUTOMATIC | {"zero_optimization": dict(zero), "bf16": {"enabled": "auto"}}
-    else:
-        fsdp_on_cpus()
-        settings |= {"use_cpu": True, "fsdp": True, "fsdp_config": dict(ENGINES[engine])}
     options = {"per_device_train_batch_size": 2, "lr_scheduler_type": "constant", "optim": "adamw_torch"}
-    return TrainingArguments(str(folder), report_to=[], disable_tqdm=True, **options, **settings)
+    return TrainingArguments(str(folder), report_to=[], disable_tqdm=True, **options, **settings, **settings_of(engine))
 
 
 def trainer_for(model, args):

@@ -1,5 +1,6 @@
 """The reference of DPO and its kin without a second model: the same model, with what training changes put back."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,10 +10,40 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_layer.core.assignments import assigned
+from moe_layer.hf.trainers.rules import zero_stage
+from moe_layer.lora.peft_layers import is_peft_model
+from moe_layer.lora.updates import find_updates, has_own_adapters
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel import local_part
+from moe_layer.parallel.guards import is_partitioned
+from moe_layer.parallel.placement import is_split
 
 _GROUP_BYTES = 2**28
+
+
+def reference_for(model: nn.Module, trainer: Any) -> nn.Module:
+    """A `Reference`, or a copy of the model where the trainer would shard, move, cast or pair up its weights."""
+    is_adapted = is_peft_model(model) or bool(find_updates(model))
+    casts_head = getattr(trainer.args, "cast_lm_head_to_fp32", False)
+    if is_partitioned(model) or (is_adapted and (trainer.is_fsdp_enabled or zero_stage(trainer) == 3)):
+        raise ValueError(
+            "under Trainer's own FSDP or ZeRO 3, this model's first state cannot be kept as the reference: leave them "
+            "out and shard the model with hf.from_pretrained(name, ep_size=N), or give DPO or KTO a ref_model"
+        )
+    if is_adapted or is_split(model):
+        if casts_head and not is_peft_model(model):
+            raise ValueError("cast_lm_head_to_fp32 cannot cast the reference of a sharded or adapted model: unset it")
+        return Reference(model)
+    has_engine = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    is_spread = len({parameter.device for parameter in model.parameters()}) > 1
+    needs_own_weights = has_engine or is_spread or casts_head or trainer.args.sync_ref_model
+    return copy.deepcopy(model) if needs_own_weights else Reference(model)
+
+
+def changes_beyond_peft(model: nn.Module) -> bool:
+    """For the reference of a PEFT model, TRL would only switch PEFT's adapters."""
+    has_moving_biases = any(experts.config.bias_update_rate for _, experts in routed_experts(model))
+    return is_split(model) or has_own_adapters(model) or has_moving_biases
 
 
 class Reference(nn.Module):
@@ -46,6 +77,7 @@ class Reference(nn.Module):
         finally:
             self._exchange()
 
+    @torch.compiler.disable  # Traced writes through `.data` would be seen by autograd.
     def _exchange(self) -> None:
         """Through `.data`, unseen by autograd: DPO's backward is still to come, and finds its values as they were."""
         pairs = [*zip(self._trained(), self.start, strict=True)]
@@ -56,6 +88,10 @@ class Reference(nn.Module):
             held = [torch.empty_like(current) for current in currents]
             for targets, sources in ((held, currents), (currents, others), (others, held)):
                 torch._foreach_copy_(targets, sources)
+        torch.clear_autocast_cache()  # Neither cache of rounded weights notices these writes.
+        for _, experts in routed_experts(self.model):
+            if experts.fp8_cache is not None:
+                experts.fp8_cache.clear()
 
     def _trained(self) -> list[Tensor]:
         for module in self.model.modules():

@@ -10,7 +10,7 @@ from torch import nn
 
 from moe_layer.core.assignments import assigned
 from moe_layer.hf.modeling.adapters import add_lora_as_in
-from moe_layer.hf.trainers.reference import Reference
+from moe_layer.hf.trainers.reference import Reference, changes_beyond_peft, reference_for
 from moe_layer.hf.trainers.trl_head import beside_ours
 from moe_layer.hf.weights.native import placed_by_hand
 from moe_layer.hf.weights.origin import check_engine_can_follow
@@ -38,9 +38,9 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
         check_engine_can_follow(model)
     had_reference_adapter = "ref" in getattr(model, "peft_config", ())
     replaced: dict[str, Any] = {}
-    if is_special and hasattr(module, "create_model_from_path"):
-        # For its reference TRL would load the whole stock model on every rank, without layers placed by hand.
-        replaced["create_model_from_path"] = lambda *_, **__: Reference(model)
+    if hasattr(module, "create_model_from_path"):
+        # For its reference TRL would load the whole stock model, without our options or layers placed by hand.
+        replaced["create_model_from_path"] = lambda *_, **__: reference_for(model, trainer)
     if gets_our_adapters:
         replaced["get_peft_model"] = lambda _, config, **__: add_lora_as_in(model, config)
     if hasattr(module, "hash_module"):
@@ -50,17 +50,16 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
     with assigned((module, name, value) for name, value in replaced.items()):
         yield
     silence_stock_aux_loss(trainer)
-    if not is_special:
-        return
-    _check_arguments(model, given)
-    if is_peft_model(model) and getattr(trainer, "ref_model", False) is None:
-        # TRL would switch PEFT's adapters for the reference, and leave the experts' on.
-        if "ref" in model.peft_config and not had_reference_adapter:
-            model.delete_adapter("ref")
+    if is_special:
+        _check_arguments(model, given)
+        if getattr(trainer, "use_vllm", False):
+            _send_whole_weights(trainer.vllm_generation, model)
+    adapted = trainer.model
+    if is_peft_model(adapted) and getattr(trainer, "ref_model", False) is None and changes_beyond_peft(adapted):
+        if "ref" in adapted.peft_config and not had_reference_adapter:
+            adapted.delete_adapter("ref")
         if trainer.beta != 0:
-            trainer.ref_model = Reference(model)
-    if getattr(trainer, "use_vllm", False):
-        _send_whole_weights(trainer.vllm_generation, model)
+            trainer.ref_model = reference_for(adapted, trainer)
 
 
 def silence_stock_aux_loss(trainer: Any) -> None:
