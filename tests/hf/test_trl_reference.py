@@ -1,5 +1,7 @@
 """The reference of DPO and its kin is the model as it started, and not what its folder would load as."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,7 +11,7 @@ from moe_layer import MoEConfig, MoELayer, hf, reuse_fp8_weights
 from moe_layer.hf.trainers.reference import Reference
 from tests.hf import tiny
 from tests.hf.test_trainers_engines import settings_of
-from tests.hf.test_trl import CONFIGS, LORA, TRAINERS, assert_same_run, inputs_of, train_model
+from tests.hf.test_trl import CONFIGS, LORA, TRAINERS, assert_same_run, datasets, inputs_of, train_model
 from tests.parallel.harness import needs_deepspeed
 from tests.ranks import run_ranks
 from tests.tiers import slow_but
@@ -51,6 +53,22 @@ def test_it_routes_as_the_model_does(run, folder):
 def test_an_adapted_models_head_cannot_be_cast(folder):
     with pytest.raises(ValueError, match="cast_lm_head_to_fp32 cannot cast the reference"):
         train_model(model_of("adapted", folder), "grpo", folder, "run", cast_lm_head_to_fp32=True)
+
+
+def precomputed(folder, **options):
+    """The pairs are in a file, beside which TRL caches what the reference gives them."""
+    args = CONFIGS["dpo"](folder / "run", use_cpu=True, bf16=False, report_to=[], precompute_ref_log_probs=True)
+    given = {"train_dataset": datasets.load_from_disk(folder / "pairs"), "processing_class": tiny.tokenizer()}
+    trainer = TRAINERS["dpo"](hf.from_pretrained(folder / "base", **options), args=args, **given)
+    return list(trainer.train_dataset["ref_chosen_logps"])
+
+
+@pytest.mark.slow
+def test_cached_log_probs_are_those_of_this_routing_whole_or_sharded(folder):
+    inputs_of("dpo")["eval_dataset"].save_to_disk(folder / "pairs")
+    stored, whole = (precomputed(folder, top_k=top_k) for top_k in (2, 3))
+    assert whole != pytest.approx(stored, abs=1e-3)
+    assert run_ranks(partial(precomputed, top_k=3, ep_size=2), 2, folder)[0] == pytest.approx(whole, abs=1e-4)
 
 
 def drift_of_the_reference(folder, is_wrapped):

@@ -17,6 +17,7 @@ from moe_layer.hf.weights.origin import check_engine_can_follow
 from moe_layer.hf.weights.saving import iter_weights
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.lora.updates import find_updates, has_own_adapters
+from moe_layer.nn.experts import routed_experts
 from moe_layer.nn.layer import moe_layers
 from moe_layer.nn.packed import packed_experts
 from moe_layer.parallel import local_part
@@ -44,7 +45,7 @@ def building(trainer: Any, module: ModuleType, given: dict[str, Any]) -> Iterato
     if gets_our_adapters:
         replaced["get_peft_model"] = lambda _, config, **__: add_lora_as_in(model, config)
     if hasattr(module, "hash_module"):
-        replaced["hash_module"] = _over_shards(module.hash_module)
+        replaced["hash_module"] = _over_shards_and_options(module.hash_module)
     if hasattr(module, "add_fused_lm_head"):
         replaced["add_fused_lm_head"] = beside_ours(module.add_fused_lm_head, trainer)
     with assigned((module, name, value) for name, value in replaced.items()):
@@ -82,18 +83,20 @@ def _check_arguments(model: Any, given: dict[str, Any]) -> None:
         raise ValueError("sync_ref_model needs a model whose weights all train, and so no adapters")
 
 
-def _over_shards(hash_module: Callable[[Any], str]) -> Callable[[Any], str]:
-    """DPO names its cache of the reference's log-probabilities by a hash of the weights."""
+def _over_shards_and_options(hash_module: Callable[[Any], str]) -> Callable[[Any], str]:
+    """DPO names its cache of the reference's log-probabilities by a hash of the weights alone."""
 
-    def hash_shards(model: Any) -> str:
+    def hash_model(model: Any) -> str:
         model = model.model if isinstance(model, Reference) else model
-        if not is_split(model):
-            return hash_module(model)
-        parts = {key: local_part(tensor)[0] for key, tensor in model.state_dict().items()}
-        hashes = from_every_rank(hash_module(SimpleNamespace(state_dict=lambda: parts)))
-        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+        if is_split(model):
+            parts = {key: local_part(tensor)[0] for key, tensor in model.state_dict().items()}
+            hashes = from_every_rank(hash_module(SimpleNamespace(state_dict=lambda: parts)))
+        else:
+            hashes = [hash_module(model)]
+        options = [experts.config for _, experts in routed_experts(model)]
+        return hashlib.sha256(repr((hashes, options)).encode()).hexdigest()
 
-    return hash_shards
+    return hash_model
 
 
 def _send_whole_weights(generation: Any, model: nn.Module) -> None:
