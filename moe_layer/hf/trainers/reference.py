@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_layer.core.assignments import assigned
-from moe_layer.hf.trainers.rules import zero_stage
+from moe_layer.hf.trainers.rules import engine_partitions_weights
 from moe_layer.lora.peft_layers import is_peft_model
 from moe_layer.lora.updates import find_updates, has_own_adapters
 from moe_layer.nn.experts import routed_experts
@@ -25,7 +25,7 @@ def reference_for(model: nn.Module, trainer: Any) -> nn.Module:
     """A `Reference`, or a copy of the model where the trainer would shard, move, cast or pair up its weights."""
     is_adapted = is_peft_model(model) or bool(find_updates(model))
     casts_head = getattr(trainer.args, "cast_lm_head_to_fp32", False)
-    if is_partitioned(model) or (is_adapted and (trainer.is_fsdp_enabled or zero_stage(trainer) == 3)):
+    if is_partitioned(model) or (is_adapted and engine_partitions_weights(trainer)):
         raise ValueError(
             "under Trainer's own FSDP or ZeRO 3, this model's first state cannot be kept as the reference: leave them "
             "out and shard the model with hf.from_pretrained(name, ep_size=N), or give DPO or KTO a ref_model"

@@ -31,6 +31,10 @@ def zero_stage(trainer: Any) -> int | None:
     return trainer.accelerator.state.deepspeed_plugin.zero_stage if trainer.is_deepspeed_enabled else None
 
 
+def engine_partitions_weights(trainer: Any) -> bool:
+    return trainer.is_fsdp_enabled or zero_stage(trainer) == 3
+
+
 def rounded_by_engine(trainer: Any) -> tuple[torch.dtype, list[str]]:
     """The dtype to which `Trainer`'s own engine casts, and the parameters that the model keeps in fp32 all the same."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision, torch.float32)
@@ -42,7 +46,7 @@ def _check_own_engine(trainer: Any) -> None:
     model, instead = trainer.model, "shard the model with hf.from_pretrained(name, ep_size=N"
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
         raise ValueError(f"FSDP 1 flattens the weights, which we could then not save: use version 2, or {instead})")
-    if find_updates(model) and not is_peft_model(model) and (trainer.is_fsdp_enabled or zero_stage(trainer) == 3):
+    if find_updates(model) and not is_peft_model(model) and engine_partitions_weights(trainer):
         raise ValueError(
             f"Trainer's own FSDP and ZeRO-3 cannot save the experts' adapters. Leave them out, and {instead}, "
             "lora={...})"

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 from moe_layer.core.assignments import assigned
 from moe_layer.core.host_values import read_later
 from moe_layer.hf.fast.optimizing import fast_decoder_of, fast_head_of, obstacle_to_optimizing, optimize
+from moe_layer.hf.trainers.rules import engine_partitions_weights
 from moe_layer.nn.experts import routed_experts
 from moe_layer.parallel.placement import is_split
 from moe_layer.step.gradients import KeptGradients
@@ -100,9 +101,8 @@ class FastTrainer(Trainer):
         return ExitStack()
 
     def _obstacle_to_fast_path(self) -> str | None:
-        zero_3 = self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
         obstacles = {
-            "Trainer's own FSDP and ZeRO-3 gather weights inside the layers": self.is_fsdp_enabled or zero_3,
+            "Trainer's own FSDP and ZeRO-3 gather weights inside the layers": engine_partitions_weights(self),
             "it has a parallelism_config": self.args.parallelism_config is not None,
             "torch_compile=True compiles the model in its own way": self.args.torch_compile,
         }
