@@ -72,4 +72,5 @@ def __getattr__(name: str) -> Any:
 
 
 compiler_cache.key_by_our_source()
+compiler_cache.settle_assembler()
 trainer_hooks.install()

@@ -1,4 +1,4 @@
-"""Keeps torch's disk cache from serving code that it compiled from another version of this package."""
+"""Makes the compilers' disk caches serve a later run what this version of the package compiled, and nothing else."""
 
 import hashlib
 import os
@@ -22,3 +22,12 @@ def key_by_our_source() -> None:
     # Newer torch keeps a setting for the thread that made it, and a job may train in another.
     with private_api_of("torch"):
         config._config["cache_key_tag"].env_value_default = tag  # type: ignore[attr-defined]
+
+
+def settle_assembler() -> None:
+    """Some builds of torch bring a ptxas, to which Inductor switches Triton only once it has something to compile.
+
+    Triton's cache keys name the assembler, so a second run would otherwise find none of the first one's kernels.
+    """
+    if (ptxas := Path(torch.__file__).parent / "bin" / "ptxas").exists():
+        os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from moe_layer.core.formats import FORMATS
 from tests.tiers import slow_but
@@ -34,8 +35,12 @@ EVERY_CASE = [
 
 
 def compiled_kernels(case, module="compile_cases"):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", f"tests.kernels.{module}", *case.split()]
+    return words_from_python("-m", f"tests.kernels.{module}", *case.split())
+
+
+def words_from_python(*arguments):
+    environment = {key: os.environ[key] for key in os.environ.keys() - {"TRITON_INTERPRET", "TRITON_PTXAS_PATH"}}
+    command = [sys.executable, *arguments]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return set(done.stdout.split())
@@ -69,3 +74,16 @@ def test_every_packed_format_is_widened_with_stores_of_16_bytes():
 
 def test_relaunches_and_tapes_launch_just_as_triton_would():
     assert compiled_kernels("", "relaunch_cases") >= {"moe_gather_rows", "moe_sort_place", "moe_up"}
+
+
+@pytest.mark.skipif(not Path(torch.__file__).with_name("bin").joinpath("ptxas").exists(), reason="torch has no ptxas")
+def test_a_kernel_has_one_place_in_the_cache_whether_or_not_inductor_has_compiled_before_it():
+    program = """
+from tests.kernels.compile_cases import GPUS, compile_for, other_launches
+from torch._inductor.runtime import compile_tasks
+{}
+print(compile_for(GPUS["sm_90"], other_launches(GPUS["sm_90"])[0]).hash)
+"""
+    first, second = (words_from_python("-c", program.format(x)) for x in ("compile_tasks._set_triton_ptxas_path()", ""))
+    assert len(first) == 1
+    assert first == second
