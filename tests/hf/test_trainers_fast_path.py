@@ -127,6 +127,8 @@ def test_layers_placed_by_hand_train_and_balance_whole_or_sharded(kind, folder):
 def in_bf16(kind, folder, name, options, resume=None):
     settings = {"use_cpu": False, "bf16": True, "learning_rate": 0.02}
     if options is None:
+        # These two log differences between two models' sums, in which the stock run's own rounding would count twice.
+        settings["bf16"] = kind not in ("dpo", "kto")
         return train(kind, folder, name, None, **settings), None
     model = hf.from_pretrained(folder / "base", **options)
     log = train_model(model, kind, folder, name, resume, **settings)

@@ -80,7 +80,7 @@ def train_model(model, kind, folder, name, resume=None, callbacks=None, **settin
 def assert_same_run(got, want, rel=2e-4, abs=2e-6):
     """In everything that the other run logged."""
     for key, values in want.items():
-        assert got[key] == pytest.approx(values, rel=rel, abs=abs, nan_ok=True), key
+        assert got[key] == pytest.approx(values, rel=rel, abs=abs, nan_ok=True), (key, got[key], values)
     assert all(norm > 0 for norm in want["grad_norm"])
 
 
