@@ -30,13 +30,17 @@ MEASURED = [
 ]
 
 
+def printed_peak(capsys):
+    return float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1])
+
+
 @pytest.mark.parametrize(("settings", "micro_batch", "recompute", "spared", "reserved"), MEASURED)
 def test_the_planned_peak_is_within_a_tenth_of_what_ran(settings, micro_batch, recompute, spared, reserved, capsys):
     ran = f"train.micro_batch_size={micro_batch} train.recompute={recompute} train.spared_layers={spared}"
     assert (
         main(["plan", *ran.split(), *["optimizer.offload=false"] * ("offload" not in settings), *settings.split()]) == 0
     )
-    assert float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(reserved, rel=0.1)
+    assert printed_peak(capsys) == pytest.approx(reserved, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -61,13 +65,13 @@ def test_the_plan_for_80_gb_is_the_one_that_the_job_chose_on_an_h100(capsys):
 def test_a_job_whose_state_nearly_fills_its_gpu_is_planned_with_no_less_than_it_reserved(capsys):
     job = f"{QWEN} {LORA} model.quantize=nf4 train.seq_len=2048 train.recompute=all --gpu-memory 24"
     assert main(["plan", *job.split()]) == 0
-    assert 21.5 <= float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) <= 22
+    assert 21.5 <= printed_peak(capsys) <= 22
 
 
 def test_gpt_oss_with_no_recomputation_is_planned_at_most_12_percent_above_what_it_reserved(capsys):
     job = f"{GPT_OSS} {LORA} model.quantize=mxfp4 train.micro_batch_size=4 train.recompute=none"
     assert main(["plan", *job.split()]) == 0
-    assert 50.6 <= float(re.search(r"peak +([\d.]+)", capsys.readouterr().out)[1]) <= 1.12 * 50.6
+    assert 50.6 <= printed_peak(capsys) <= 1.12 * 50.6
 
 
 def test_under_counted_dispatch_a_layer_that_is_not_repeated_keeps_the_rows_that_arrived(capsys):
