@@ -116,6 +116,11 @@ class Experts(nn.Module):
             self._projection("down_proj", (H, I), down_a, down_b, in_place),
         )
 
+    def forget_fp8_copies(self) -> None:
+        """For whoever writes to the weights in a way that torch does not count."""
+        if self.fp8_cache is not None:
+            self.fp8_cache.clear()
+
     def _projection(
         self, name: str, shape: tuple[int, int], a: Tensor | None, b: Tensor | None, in_place: bool
     ) -> Projection:

@@ -90,8 +90,7 @@ class Reference(nn.Module):
                 torch._foreach_copy_(targets, sources)
         torch.clear_autocast_cache()  # Neither cache of rounded weights notices these writes.
         for _, experts in routed_experts(self.model):
-            if experts.fp8_cache is not None:
-                experts.fp8_cache.clear()
+            experts.forget_fp8_copies()
 
     def _trained(self) -> list[Tensor]:
         for module in self.model.modules():

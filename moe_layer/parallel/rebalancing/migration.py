@@ -61,8 +61,7 @@ def move_experts(experts: Experts, slots: list[int], optimizers: Iterable[Optimi
             move_rows(local, layout, moves)
     table.copy_(torch.tensor(slots, device="cpu"))
     torch.autograd.graph.increment_version(list(experts.parameters()))  # for whoever keeps copies of them
-    if experts.fp8_cache is not None:
-        experts.fp8_cache.clear()
+    experts.forget_fp8_copies()
     if slots == sorted(slots):
         del _MOVED[experts]
     else:
