@@ -2,9 +2,12 @@
 
 import functools
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
+from triton import knobs
 
 from moe_layer.bench.tile_search import Problem, gemms_of
 from moe_layer.core.types import Activation, ChoiceRule
@@ -107,15 +110,23 @@ def fp8_launches(gpu):
     return launches
 
 
+def sass(kernel):
+    """The kernel's machine code. Triton's own listing ends after 4,096 instructions."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+
+
 def is_serialised(kernel):
     """Where ptxas cannot follow the accumulators, it waits after every instruction (gsb0), and the kernel is slow."""
-    instructions = [line for line in kernel.asm["sass"].splitlines() if "GMMA" in line]
+    instructions = [line for line in sass(kernel).splitlines() if "GMMA" in line]
     return bool(instructions) and all("gsb0" in line for line in instructions)
 
 
 def spills_while_multiplying(kernel):
     """Whether a register goes to memory or comes back between the two products of an FP8 step."""
-    instructions = re.findall(r"QGMMA|STL|LDL", kernel.asm["sass"])
+    instructions = re.findall(r"QGMMA|STL|LDL", sass(kernel))
     products = [index for index, name in enumerate(instructions) if name == "QGMMA"]
     return any(last - first > 7 for first, last in zip(products[::8], products[7::8], strict=False))
 

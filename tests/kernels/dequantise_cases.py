@@ -11,7 +11,7 @@ from moe_layer.kernels.dequantise import dequantise
 from moe_layer.kernels.gemm.schedule import Groups
 from moe_layer.kernels.runtime.launch import dry_run
 from moe_layer.kernels.runtime.offline import compile_for
-from tests.kernels.compile_cases import GPUS
+from tests.kernels.compile_cases import GPUS, sass
 
 
 def compiled(gpu, name, outputs, inputs):
@@ -27,7 +27,7 @@ def compiled(gpu, name, outputs, inputs):
 def main(gpu_name, *names):
     for name in names:
         kernel = compiled(GPUS[gpu_name], name, 5760, 2880)
-        print(name, *re.findall(r"STG[.\w]*", kernel.asm["sass"] if gpu_name.startswith("sm") else ""))
+        print(name, *re.findall(r"STG[.\w]*", sass(kernel) if gpu_name.startswith("sm") else ""))
 
 
 if __name__ == "__main__":
