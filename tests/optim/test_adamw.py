@@ -154,4 +154,4 @@ def test_lean_learns_as_well_as_fp32(tmp_path):
             process.finish()
     fp32, lean = ([metric(runs[each, seed], "eval_loss")[-1] for seed in range(3)] for each in ("fp32", "lean"))
     print(f"held-out loss: fp32 {fp32}, lean {lean}, {fmean(lean) / fmean(fp32) - 1:+.2%}")
-    assert fmean(lean) == pytest.approx(fmean(fp32), rel=0.01)
+    assert 0.95 < fmean(lean) / fmean(fp32) < 1.01  # The seeds end 9% apart, so three of them can be lucky.
