@@ -35,12 +35,13 @@ RUNS = {
 }
 # Rounding alone moves one seed of `tiny` by up to 4%.
 SEEDS = range(3 if ON_GPU else 9)
-# As in docs/training.md. The text is that of the Python that runs the job, which moves the loss by a percent or two.
+# As in docs/training.md, over the last 50 steps. The text is that of the Python that runs the job, which moves the
+# training loss by up to 3%, and the loss on its few held-out documents by 8%.
 Result = namedtuple("Result", "loss imbalance")
 if ON_GPU:
-    REPORTED = {"unbalanced": Result(1.180, 4.62), "load_loss": Result(1.140, 1.32), "loss_free": Result(1.163, 1.47)}
+    REPORTED = {"unbalanced": Result(1.051, 4.62), "load_loss": Result(1.015, 1.32), "loss_free": Result(1.025, 1.47)}
 else:
-    REPORTED = {"unbalanced": Result(2.080, 2.95), "load_loss": Result(2.101, 1.35), "loss_free": Result(2.114, 2.38)}
+    REPORTED = {"unbalanced": Result(2.106, 3.08), "load_loss": Result(2.094, 1.28), "loss_free": Result(2.103, 1.43)}
 RUNS["default"] = (1, "moe=load_loss", f"train.seed={','.join(map(str, SEEDS))}", "--multirun")
 RUNS["lean"] = (*RUNS["default"], "optimizer.precision=lean")
 if HOPPER:
@@ -90,7 +91,7 @@ def test_the_held_out_loss_falls(runs, name):
     assert len(losses) == 4
     assert losses == sorted(losses, reverse=True)
     assert not any(metric(runs(name), "skipped"))
-    assert losses[-1] < 1.04 * REPORTED[name].loss
+    assert fmean(metric(runs(name), "loss")[-50:]) < 1.04 * REPORTED[name].loss
 
 
 @pytest.mark.parametrize("cheaper", ["lean", pytest.param("fp8", marks=needs_hopper)])
