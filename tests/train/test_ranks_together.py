@@ -135,6 +135,8 @@ def test_the_backend_and_the_memory_follow_from_all_ranks_devices(nodes, nccl, m
 
 def start_with_cards(entry, nodes):
     groups.describe_device = world_module.describe_device = lambda _: cards(*nodes)[int(os.environ["RANK"])]
+    if os.environ["RANK"] == "2":  # It reads late, and rank 0 takes the store along when it ends.
+        before(dist.Store, "multi_get", lambda *_: time.sleep(0.3))
     if entry == "trainer":
         with Launch().join("cpu", timedelta(hours=6)):
             return
@@ -174,6 +176,7 @@ def test_gloo_listens_where_its_peers_can_reach_it(monkeypatch, addresses, rank,
     monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: interfaces)
     monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "first"})
     (store := dist.HashStore()).set(f"address/{1 - rank}", json.dumps(addresses[1 - rank]))
+    store.set(f"address/read/{1 - rank}", "")
     network.choose_gloo_interface(store, rank, 2)
     assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
 

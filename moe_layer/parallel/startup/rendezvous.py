@@ -26,7 +26,11 @@ def fresh_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
 def gather_through_store(store: dist.Store, topic: str, rank: int, size: int, value: Any) -> list[Any]:
     """Every rank's `value`, as JSON gives it back. It needs no process group, and works once for each `topic`."""
     store.set(f"{topic}/{rank}", json.dumps(value))
-    return [json.loads(text) for text in store.multi_get([f"{topic}/{peer}" for peer in range(size)])]
+    texts = store.multi_get([f"{topic}/{peer}" for peer in range(size)])
+    store.set(f"{topic}/read/{rank}", "")
+    if rank == 0:  # It may hold the store, and may end because of what it has read.
+        store.wait([f"{topic}/read/{peer}" for peer in range(size)])
+    return [json.loads(text) for text in texts]
 
 
 def _ask_for_prefix(store: dist.Store, rank: int) -> str:
