@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from moe_layer.hf.fast.documents import Documents, Reach
+from moe_layer.hf.fast.documents import Documents, Reach, map_per_token
 from moe_layer.hf.fast.recurrent import mixers_without_ops, obstacle_to_packing, recurrent_mixers
 from moe_layer.nn.adopted import load_counters
 from moe_layer.parallel.context import ContextRanks
@@ -93,17 +93,8 @@ class Run:
 
     def joined(self, outputs: Any) -> Any:
         """The decoder's outputs for all ranks' tokens."""
-        (B, S), T = self.documents.is_kept.shape, self._tokens
-
-        @functools.cache  # the last of the hidden states stands twice
-        def whole(tensor: Tensor) -> Tensor:
-            if tensor.ndim > 2 and tensor.shape[:2] == (B, T):
-                return self.ranks.whole(tensor)[:, :S].contiguous()
-            if tensor.ndim == 2 and len(tensor) == B * T:  # router logits
-                return whole(tensor.unflatten(0, (B, T))).flatten(0, 1)
-            return tensor
-
-        return tree_map_only(Tensor, whole, outputs)
+        B, S = self.documents.is_kept.shape
+        return map_per_token(lambda own: self.ranks.whole(own)[:, :S].contiguous(), outputs, (B, self._tokens))
 
     def starts(self, reach: Reach) -> Tensor:
         if reach not in self._starts:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from moe_layer.core.assignments import assigned
 from moe_layer.hf.fast.attention import packed_attention_settings
 from moe_layer.hf.fast.context import Run, obstacle_to_splitting, require_same_batch
-from moe_layer.hf.fast.documents import Batch, Documents
+from moe_layer.hf.fast.documents import Batch, Documents, map_per_token
 from moe_layer.hf.fast.layers import DecoderLayers
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from moe_layer.hf.modeling.masks import is_from_attention_mask
@@ -101,7 +100,9 @@ class FastDecoder:
             outputs = previous(**arguments) if run is None else run.joined(previous(**run.arguments(arguments)))
         if request.keeps_layout:
             request.documents = documents
-        return outputs if request.keeps_layout or documents.source is None else _unpacked(outputs, documents)
+        if request.keeps_layout or documents.source is None:
+            return outputs
+        return map_per_token(documents.unpack, outputs, documents.is_kept.shape)
 
     def _inspect(self, decoder: Any, given: dict[str, Any], request: HeadRequest) -> tuple[Batch | None, _Intent]:
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
@@ -204,17 +205,3 @@ def _packed_arguments(given: dict[str, Any], documents: Documents) -> dict[str, 
     # Given no mask, transformers would wait for the device to look for borders.
     masks = {"attention_mask": documents.is_kept, "moe_mask": given.get("moe_mask", documents.is_real)}
     return arguments | masks | {"use_cache": False}
-
-
-def _unpacked(outputs: Any, documents: Documents) -> Any:
-    layout = documents.is_kept.shape
-
-    @functools.cache  # the last of the hidden states stands twice
-    def unpacked(tensor: Tensor) -> Tensor:
-        if tensor.ndim > 2 and tensor.shape[:2] == layout:
-            return documents.unpack(tensor)
-        if tensor.ndim == 2 and len(tensor) == layout.numel():  # router logits
-            return documents.unpack(tensor.unflatten(0, layout)).flatten(0, 1)
-        return tensor
-
-    return tree_map_only(Tensor, unpacked, outputs)

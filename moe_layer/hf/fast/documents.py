@@ -4,11 +4,15 @@ Attention, recurrent layers and routers all read this one value. It is made on t
 """
 
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from moe_layer.ops.attention.spans import span_starts
 
@@ -63,6 +67,20 @@ class Documents:
         """Of the documents, in order. This waits for the device."""
         begins = (self.position_ids.flatten() == 0).nonzero()[:, 0].tolist()
         return [end - begin for begin, end in zip(begins, [*begins[1:], self.position_ids.numel()], strict=True)]
+
+
+def map_per_token(change: Callable[[Tensor], Tensor], outputs: Any, layout: tuple[int, ...]) -> Any:
+    """A decoder's outputs, where `change` has had each that holds a row for every token, as [*layout, ...]."""
+
+    @functools.cache  # The last of the hidden states stands twice.
+    def changed(tensor: Tensor) -> Tensor:
+        if tensor.ndim > 2 and tensor.shape[:2] == layout:
+            return change(tensor)
+        if tensor.ndim == 2 and len(tensor) == math.prod(layout):  # Router logits come flat.
+            return change(tensor.unflatten(0, layout)).flatten(0, 1)
+        return tensor
+
+    return tree_map_only(Tensor, changed, outputs)
 
 
 class Batch:

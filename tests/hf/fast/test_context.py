@@ -13,6 +13,7 @@ import moe_layer
 from moe_layer import hf
 from moe_layer.hf.fast.context import obstacle_to_splitting
 from moe_layer.hf.fast.optimizing import fast_decoder_of
+from tests.cycles import shapes_left_in_cycles
 from tests.hf import tiny
 from tests.hf.architectures import installed
 from tests.hf.fast.test_every_architecture import RECURRENT, architectures, stock_model
@@ -131,6 +132,15 @@ def outputs_and_adapters():
 
 def test_adapters_evaluation_and_generation():
     run_ranks(outputs_and_adapters, 2)
+
+
+def passes_free_their_tensors(family):
+    model, inputs = hf.optimize(moe_layer.parallelize(hf.swap(build(family)), cp_size=2)), long_batch("left", 0, 90)
+    assert shapes_left_in_cycles(lambda: model(**inputs).loss.backward()) == []
+
+
+def test_a_pass_leaves_no_tensor_to_the_collector():
+    run_ranks(each_family, 2, passes_free_their_tensors)
 
 
 def refusals():
