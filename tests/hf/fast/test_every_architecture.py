@@ -14,6 +14,7 @@ from moe_layer import hf
 from moe_layer.hf.fast.optimizing import fast_decoder_of
 from moe_layer.hf.fast.recurrent import obstacle_to_packing
 from moe_layer.step.recompute import class_forward
+from tests.cycles import shapes_left_in_cycles
 from tests.hf import tiny as small
 from tests.hf.architectures import installed, tiny
 from tests.hf.fast.test_optimize import DOCUMENTS, packed, padded
@@ -73,6 +74,21 @@ def test_padded_and_packed_batches_give_what_stock_gives(architecture):
     stock = stock_model(architecture)
     ours = hf.optimize(copy.deepcopy(stock))
     assert_like_stock(ours, stock)
+
+
+@pytest.mark.parametrize("architecture", architectures(installed(), "llama4"))
+def test_eager_layers_recompute_what_forward_computed(architecture):
+    """Backward runs outside the settings that surround the model's forward."""
+    stock = stock_model(architecture)
+    assert_like_stock(hf.optimize(copy.deepcopy(stock), "all"), stock)
+
+
+@pytest.mark.parametrize("architecture", architectures(installed(), "qwen3_moe"))
+def test_a_pass_leaves_no_tensor_to_the_collector(architecture):
+    inputs = padded() | {"use_cache": False}
+    for recompute in ("none", "all"):
+        model = hf.optimize(stock_model(architecture), recompute)
+        assert shapes_left_in_cycles(lambda model=model: model(**inputs).loss.backward()) == [], recompute
 
 
 @pytest.mark.parametrize("architecture", architectures((*RECURRENT, "gemma4")))
