@@ -18,7 +18,7 @@ from moe_layer.train.checkpoint.manifest import offering_the_one_before
 from moe_layer.train.checkpoint.saver import Saver
 from moe_layer.train.data import Data
 from moe_layer.train.engines.engine import DTYPES, Engine, build_engine
-from moe_layer.train.errors import JobError, blaming_input
+from moe_layer.train.errors import DivergedError, JobError, blaming_input
 from moe_layer.train.launch.host_memory import least_share_of_host_memory
 from moe_layer.train.launch.restarting import plan_ceiling, restarting_if_memory_runs_out
 from moe_layer.train.launch.stopping import stop_requests
@@ -112,8 +112,12 @@ def _train(request: Request, job: Resolved, data: Data, world: World) -> bool:
             monitor.message(line)
         loop = Loop(config, folder, world, engine, data, monitor, saver, rebalancer, _sampler(job, data, engine, world))
         world.finish_starting()
-        loop.run(start_step + 1, stop_requested)
-        loop.release_graphs()
+        try:
+            loop.run(start_step + 1, stop_requested)
+        except DivergedError:  # Every rank raises it, and a sweep goes on.
+            loop.close()
+            raise
+        loop.close()
         return not world.any(stop_requested.is_set())
 
 
@@ -129,6 +133,7 @@ def _evaluate(request: Request, job: Resolved, data: Data, world: World) -> None
         world.finish_starting()
         loop.report_samples(request.start.saved.step if request.start.saved else 0)
         evaluation = loop.evaluate_held_out()
+        loop.close()
         assert evaluation is not None
         loss, targets, by_source = evaluation
         for name, own in by_source.items():

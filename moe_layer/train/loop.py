@@ -107,6 +107,11 @@ class Loop:
         """NCCL cannot close a communicator that a CUDA graph still uses. A later step captures them again."""
         self._passes.close()
 
+    def close(self) -> None:
+        """Ends a run that all ranks have finished together, so that the next can have its memory."""
+        self.release_graphs()
+        self.engine.close()
+
     def _run_steps(self, first_step: int, stop_requested: threading.Event | None) -> None:
         train, monitor = self.config.train, self.monitor
 

@@ -5,6 +5,10 @@ import math
 import os
 import shutil
 import signal
+import threading
+import time
+import weakref
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -18,7 +22,7 @@ from moe_layer.train.settings.arguments import parse
 from moe_layer.train.settings.config import DEFAULTS, CheckpointConfig, Config, by_key, changed
 from moe_layer.train.settings.sweep import sweep_in
 from tests.spies import before
-from tests.train.jobs import Job
+from tests.train.jobs import Job, slow_deepspeed
 
 UNUSUAL = (
     *("moe=loss_free", "moe.jitter=0.1", "optimizer.max_grad_norm=null", "optimizer.lr=0.01", "train.seed=3"),
@@ -176,6 +180,38 @@ def test_a_signal_stops_a_whole_sweep_and_the_same_command_finishes_it(tmp_path)
     report = sweep.run(hydra=True)[0].output.split("moe-layer ")[-1].split()
     assert [Job(folder).metric("step") for folder in sweep.folder.glob("train.seed=*")] == [[1, 2, 3]] * 2
     assert main([*report, "--output", str(tmp_path / "report.svg")]) == 0
+
+
+def count_models_at_each_start(found):
+    """Meanwhile the thread that saves is slow to end, as it is on a busy host."""
+    models, set_result = weakref.WeakSet(), Future.set_result
+
+    def linger(future, result):
+        set_result(future, result)
+        time.sleep(2 * threading.current_thread().name.startswith("checkpoint"))
+
+    Future.set_result = linger
+    before(Loop, "__post_init__", lambda loop: models.add(loop.engine.model))
+    before(job_module, "run", lambda *_: found.append(len(models)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "engine=fsdp",
+        pytest.param("parallel.cp=2", marks=pytest.mark.slow),
+        pytest.param("lora=experts", marks=pytest.mark.slow),
+        pytest.param("engine=deepspeed", marks=slow_deepspeed),
+        pytest.param("engine=deepspeed train.steps=0", marks=slow_deepspeed),
+        pytest.param(
+            "engine=deepspeed train.steps=4 optimizer.lr=1e30 train.max_skipped_steps=1", marks=slow_deepspeed
+        ),
+    ],
+)
+def test_a_sweeps_model_is_gone_before_the_next_is_built(tmp_path, settings):
+    sweep = Job(tmp_path / "sweep", "train.steps=1", *settings.split(), "--multirun", "train.seed=1,2")
+    outcomes = sweep.launch(ranks=2, hydra=True, patch=count_models_at_each_start)
+    assert [outcome.found for outcome in outcomes] == [[0, 0]] * 2
 
 
 def note_memory_at_each_start(found):

@@ -47,7 +47,7 @@ class Saver:
         # This is unique to the job, so that a rank left over from a killed one cannot write into our folders.
         self._job = world.ask_first_rank(lambda: uuid.uuid4().hex[:8])
         world.ask_first_rank(self._clear_scratch)
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._thread: ThreadPoolExecutor | None = None
         self._pending: Future | None = None
         self._suspect: Path | None = None
 
@@ -63,6 +63,7 @@ class Saver:
         manifest = {"format": FORMAT, "step": step, "stamp": f"{self._job}-{step}"}
         manifest |= {"milestone": self._settings.is_milestone(step), **self._manifest(step)}
         writer = CheckpointWriter(folder, f"{self._job}-{step}", lambda: self._publish(folder, manifest, suspect))
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending = self._thread.submit(dcp.save, copies, storage_writer=writer, process_group=self._group)
 
     def check(self) -> None:
@@ -71,6 +72,8 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()  # Until it has ended, the thread holds the model and the tensors' copies.
         pending, self._pending = self._pending, None
         try:
             if pending is not None:

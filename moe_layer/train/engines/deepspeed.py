@@ -70,6 +70,9 @@ class DeepSpeedEngine:
         if refresh := getattr(self._engine.optimizer, "refresh_fp32_params", None):
             refresh()
 
+    def close(self) -> None:
+        self._engine.destroy()  # ZeRO's gradient hooks make a cycle that the collector cannot see.
+
 
 def _placed_like(weight: Tensor, local: Tensor) -> Tensor:
     if isinstance(weight, DTensor) and local.ndim > 0:

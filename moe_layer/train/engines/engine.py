@@ -43,6 +43,9 @@ class Engine(Protocol):
     def adopt_weights(self) -> None:
         """Called when the model's weights have been loaded, before the optimizer's state is."""
 
+    def close(self) -> None:
+        """Lets the collector free the model. It may wait for the device, so it must not follow a rank's failure."""
+
 
 def build_engine(source: Source, config: Config, world: World) -> Engine:
     parallel = config.parallel

@@ -48,3 +48,6 @@ class FSDPEngine:
 
     def adopt_weights(self) -> None:
         pass  # they are the master weights
+
+    def close(self) -> None:
+        pass  # The collector sees all of FSDP2's cycles.
