@@ -25,9 +25,7 @@ def packed_attention_settings(module: nn.Module) -> list[Assignment]:
     distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
     settings: list[Assignment] = [(config, ATTENTION_ATTRIBUTE, PACKED) for config in distinct.values()]
     for part in module.modules():
-        # A layer's own settings are listed while those of the whole model are assigned.
-        has_temperature = getattr(part, "attn_temperature_tuning", False) or getattr(part, "scales_by_position", False)
-        if has_temperature and not part.use_rope:
+        if getattr(part, "attn_temperature_tuning", False) and not part.use_rope:
             settings += [(part, "attn_temperature_tuning", False), (part, "scales_by_position", True)]
     return settings + _context_settings(module)
 

@@ -81,6 +81,12 @@ class DecoderLayers(Layers):
         norms = norms_outside(self.model, self.blocks) if self._compiles else []
         return self._own_checkpointing(self.blocks) + settings_against_waiting(self.model) + norms
 
+    def prepare(self) -> None:
+        """Lists each layer's settings before a pass assigns the whole model's, which change what the listing reads."""
+        if not self._is_prepared:
+            super().prepare()
+            self._parts = self._list_parts()
+
     @contextmanager
     def running(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         """Older releases of transformers checkpoint around a layer's hooks, before `run` is reached."""
@@ -138,8 +144,7 @@ class DecoderLayers(Layers):
             return []
         return [(part, "store_full_length_kv", False) for part in storing]
 
-    @functools.cached_property
-    def _parts(self) -> dict[nn.Module, _Parts]:
+    def _list_parts(self) -> dict[nn.Module, _Parts]:
         in_fp8 = any(experts.config.fp8 for _, experts in routed_experts(self.model))
         return {
             layer: _Parts(
